@@ -1,0 +1,34 @@
+"""Find the fastest PyTorch DataLoader settings that survive a long run.
+
+The names in ``__all__`` are the whole public API; every submodule is internal.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from autotune.api import check, profile
+    from autotune.config import Config, load
+    from autotune.errors import UsageError
+    from autotune.records import Record
+
+__version__ = "0.1.0"
+__all__ = ["Config", "Record", "UsageError", "check", "load", "profile"]
+
+# Imported on first use, so that helper processes and `autotune.load` start quickly.
+_HOMES = {
+    "Config": "config",
+    "Record": "records",
+    "UsageError": "errors",
+    "check": "api",
+    "load": "config",
+    "profile": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'autotune' has no attribute {name!r}")
+    return getattr(import_module(f"autotune.{_HOMES[name]}"), name)

@@ -1,0 +1,159 @@
+"""`autotune.profile` and `autotune.check`, and the runs that they share with the command line."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from autotune.config import Config, load
+from autotune.errors import UsageError
+from autotune.events import Listener
+from autotune.job import Job
+from autotune.outputs import Outputs
+from autotune.records import Record
+from autotune.schema import validate
+from autotune.units import parse_share
+
+_LOADER_OPTIONS = (
+    "batch_size",
+    "num_workers",
+    "prefetch_factor",
+    "pin_memory",
+    "persistent_workers",
+)
+
+
+def profile(
+    target: str | None = None,
+    *,
+    config: str | os.PathLike[str] | None = None,
+    output: str | os.PathLike[str] | None = "dltune.yaml",
+    resume: bool = False,
+    **options: Any,
+) -> Record:
+    """Tune ``target`` as `dltune profile` does, and return the record.
+
+    ``options`` are the keys of a file's ``job`` block. With ``output=None`` nothing is written.
+    Bad input raises ``UsageError``; every other outcome is in the record's ``status``.
+    """
+    job = profile_job(Path(config) if config else None, {"target": target, **options})
+    return run_profile(job, Path(output) if output else None, resume, lambda event: None)
+
+
+def check(
+    path: str | os.PathLike[str] = "dltune.yaml",
+    *,
+    full: bool = False,
+    max_slowdown: str | float | None = None,
+    strict: bool = False,
+    **options: Any,
+) -> Record:
+    """Check a config file as `dltune check` does, and return the record.
+
+    This runs the code that the file names. ``options`` override keys of its ``job`` block.
+    """
+    return run_check(Path(path), options, full, max_slowdown, strict, lambda event: None)
+
+
+def profile_job(config: Path | None, options: Mapping[str, Any]) -> Job:
+    job = (load(config).job if config else Job()).with_options(options)
+    _require_target(job)
+    return job
+
+
+def _require_target(job: Job) -> None:
+    if not job.target:
+        raise UsageError(
+            "There is nothing to run: no target is named.",
+            "Give one, as in `dltune profile mymodule:MyDataset`, or set job.target in the file.",
+        )
+
+
+def run_profile(job: Job, output: Path | None, resume: bool, listener: Listener) -> Record:
+    outputs = Outputs(output) if output else None
+    if outputs:
+        outputs.require_writable()
+    from autotune.tuning import tune  # not before it is needed: it imports Optuna
+
+    journal = outputs.journal if outputs else None
+    try:
+        record = tune(job, listener, journal, resume)
+    except UsageError:
+        if journal and not resume:
+            journal.unlink(missing_ok=True)
+        raise
+    if outputs:
+        outputs.save(record)
+    return record
+
+
+def run_check(
+    path: Path,
+    options: Mapping[str, Any],
+    full: bool,
+    max_slowdown: str | float | None,
+    strict: bool,
+    listener: Listener,
+) -> Record:
+    from autotune import checking
+
+    config = load(path)
+    job = config.job.with_options(options)
+    _require_target(job)
+    config = _with_loader_options(config, job, options)
+    if not config.dataloader:
+        raise UsageError(
+            f"{path} has no dataloader block to check.",
+            f"Add one, or run `dltune profile --config {path}` to find the settings.",
+        )
+    if not job.effective_batch_size and (batch_size := config.dataloader.get("batch_size")):
+        if config.gradient_accumulation > 1:
+            effective = config.gradient_accumulation * batch_size * job.ranks
+            job = job.with_options({"effective_batch_size": effective})
+    gate = checking.Gate(
+        full=full,
+        strict=strict,
+        max_slowdown=_allowed_slowdown(max_slowdown, config, path),
+        uses_whole_budget=options.get("budget") is not None,
+    )
+    return checking.check(config, job, gate, listener)
+
+
+def _with_loader_options(config: Config, job: Job, options: Mapping[str, Any]) -> Config:
+    """Let knobs given as options replace the file's, for this check only."""
+    changes = {
+        name: getattr(job, name) for name in _LOADER_OPTIONS if options.get(name) is not None
+    }
+    for name, knob in changes.items():
+        changes[name] = getattr(knob, "fixed", knob)
+        if changes[name] is None:
+            option = f"--{name.replace('_', '-')}"
+            raise UsageError(f"check tries one value of {option}.", "Give a single number.")
+    kept = dict(config.dataloader)
+    if changes.get("num_workers") == 0:
+        kept |= {
+            "persistent_workers": False,
+            "prefetch_factor": None,
+            "multiprocessing_context": None,
+        }
+    elif options.get("start_method") and (kept | changes).get("num_workers"):
+        changes["multiprocessing_context"] = job.start_method
+    checked = validate(Config, {"dataloader": kept | changes}, lambda keys: str(keys[-1]))
+    return config.model_copy(update={"dataloader": checked.dataloader})
+
+
+def _allowed_slowdown(value: str | float | None, config: Config, path: Path) -> float | None:
+    if value is None:
+        return None
+    if not config.measured.samples_per_s:
+        raise UsageError(
+            f"--max-slowdown needs measured.samples_per_s, which {path} lacks.",
+            "Run `dltune profile` to record it.",
+        )
+    try:
+        return parse_share(value)
+    except ValueError as error:
+        problem, _, remedy = str(error).partition(". ")
+        raise UsageError(f"--max-slowdown: {problem}.", f"{remedy}.") from None

@@ -1,0 +1,1 @@
+"""Pure decisions: statistics, the cost model, the search, selection and findings."""

@@ -1,0 +1,62 @@
+"""Recognising what ran out from the words that torch, CUDA and the kernel use."""
+
+from __future__ import annotations
+
+import re
+from typing import Literal
+
+Resource = Literal["host-memory", "shared-memory", "device-memory", "open-files"]
+
+# In order: pinned memory is host memory, though CUDA reports it as its own.
+_PATTERNS: tuple[tuple[Resource, str], ...] = (
+    (
+        "open-files",
+        r"too many open files|received 0 items of ancdata|too many fds"
+        r"|unable to open shared memory object",
+    ),
+    (
+        "shared-memory",
+        r"unable to allocate shared memory|unable to (write to|resize) file <"
+        r"|insufficient shared memory|out of shared memory",
+    ),
+    (
+        "host-memory",
+        r"in pin memory thread.*out of memory|DefaultCPUAllocator|_HOST_ALLOCATION_FAILED"
+        r"|(?<!outof)MemoryError|cannot allocate memory|std::bad_alloc",
+    ),
+    (
+        "device-memory",
+        r"OutOfMemoryError|(CUDA|HIP|XPU|MPS backend)( error:)? out of memory"
+        r"|would exceed allowed memory|CU(BLAS|DNN|FFT|SOLVER|SPARSE)_\w*ALLOC(ATION)?_FAILED",
+    ),
+)
+# These stop a batch that is too large, but also have other causes.
+_SIZE_CEILINGS = (
+    r"unable to find an engine|unable to find a valid cuDNN algorithm|canUse32BitIndexMath"
+    r"|32-bit index math|less than INT_MAX elements"
+)
+_ALLOCATOR_OOM = r"OutOfMemoryError"
+_PICKLING = (
+    r"can(no|')t pickle|PicklingError|can't get (local object|attribute)|through inheritance"
+)
+
+
+def _mentions(pattern: str, text: str) -> bool:
+    return re.search(pattern, text, re.IGNORECASE | re.DOTALL) is not None
+
+
+def exhausted_resource(text: str) -> Resource | None:
+    return next((resource for resource, words in _PATTERNS if _mentions(words, text)), None)
+
+
+def is_size_ceiling(text: str) -> bool:
+    return _mentions(_SIZE_CEILINGS, text)
+
+
+def is_recoverable_oom(text: str) -> bool:
+    """Only the caching allocator's error is known to leave the CUDA context usable."""
+    return _mentions(_ALLOCATOR_OOM, text)
+
+
+def is_pickling_error(text: str) -> bool:
+    return _mentions(_PICKLING, text)

@@ -1,0 +1,1 @@
+"""The supervisor: starts trial processes and watches them from outside, without torch."""

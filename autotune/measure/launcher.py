@@ -1,0 +1,77 @@
+"""Starts sessions of trials on an importable target, paying for the imports only once."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from autotune.errors import UsageError
+from autotune.job import Job
+from autotune.measure.cleanup import end_descendants
+from autotune.measure.process_tree import ProcessTree
+from autotune.protocol import Launch
+
+_STATUS_WAIT_S = 1.0
+
+
+class Launcher:
+    """Owns a process that has imported torch under one environment, and forks ranks from it."""
+
+    def __init__(self, job: Job, env: Mapping[str, str]) -> None:
+        self.job, self.env = job, dict(env)
+        self.tree = ProcessTree()
+        self.helper_pids: set[int] = set()  # ours, and no part of a real run
+        self._control: Connection | None = None
+        self.tree.start([sys.executable, "-m", "autotune.trial"], env)
+
+    @property
+    def is_reusable(self) -> bool:
+        can_fork = sys.platform == "linux" and self.tree.exit_status() is None
+        return can_fork or self._control is None
+
+    def launch(self, while_waiting: Callable[[], None]) -> Path:
+        """Start the ranks, and return the folder that holds their boards."""
+        folder = Path(tempfile.mkdtemp(prefix="", dir=self.tree.scratch))
+        while self._control is None:
+            if arrival := self.tree.next_arrival(0.05):
+                hello, self._control = arrival
+                self.helper_pids = {hello.pid} if sys.platform == "linux" else set()
+                self._control.send(self.job)
+            self.require_running()
+            while_waiting()
+        self._control.send(Launch(self.job, folder, tuple(filter(None, sys.path))))
+        return folder
+
+    def require_running(self) -> None:
+        """Explain a process that ended before any rank had reported."""
+        if (status := self.tree.exit_status()) is not None:
+            raise UsageError(
+                f"Python ended with status {status} before it could load the job.",
+                f"Check that `{sys.executable} -c 'import torch'` works in this folder.",
+                self.tree.output_since(0).strip(),
+            )
+
+    def rank_status(self, pid: int) -> int | None:
+        """Return the exit status of a rank whose connection has closed."""
+        deadline = time.monotonic() + _STATUS_WAIT_S
+        while time.monotonic() < deadline and self.tree.exit_status() is None:
+            with contextlib.suppress(EOFError, OSError):
+                if self._control and self._control.poll(0.02):
+                    exited = self._control.recv()
+                    if exited.pid == pid:
+                        return int(exited.status)
+        return self.tree.exit_status()
+
+    def end_ranks(self) -> None:
+        if self._control:  # until then there is only the helper, still importing
+            end_descendants(self.tree.keeper_pid, self.helper_pids)
+
+    def close(self) -> None:
+        self.tree.close()
+        if self._control:
+            self._control.close()

@@ -1,0 +1,57 @@
+"""GPU utilisation and throttling. Any NVML call may be unsupported, so each is optional."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from typing import Any
+
+import pynvml
+
+_INTERVAL_S = 0.5
+# Reaching the power cap is how a busy GPU normally runs, so it is not listed.
+_THROTTLE_REASONS = {
+    0x08: "a hardware slowdown",
+    0x20: "heat",
+    0x40: "heat",
+    0x80: "the power brake",
+}
+
+
+def _ask(function: str, *arguments: Any) -> Any:
+    try:
+        return getattr(pynvml, function)(*arguments)
+    except (pynvml.NVMLError, AttributeError):
+        return None
+
+
+class GpuMonitor:
+    def __init__(self, uuid: str) -> None:
+        _ask("nvmlInit")
+        # By UUID, because NVML's own numbering ignores CUDA_VISIBLE_DEVICES.
+        names = [uuid] if uuid.startswith(("GPU-", "MIG-")) else [f"GPU-{uuid}", f"MIG-{uuid}"]
+        handles = (_ask("nvmlDeviceGetHandleByUUID", name) for name in names)
+        self._handle = next((handle for handle in handles if handle is not None), None)
+        self._utilizations: list[float] = []
+        self._next_at = 0.0
+        self.throttled_by: set[str] = set()
+
+    @property
+    def is_available(self) -> bool:
+        return self._handle is not None
+
+    def poll(self) -> None:
+        if self._handle is None or time.monotonic() < self._next_at:
+            return
+        self._next_at = time.monotonic() + _INTERVAL_S
+        if rates := _ask("nvmlDeviceGetUtilizationRates", self._handle):
+            self._utilizations.append(rates.gpu / 100)
+        reasons = _ask("nvmlDeviceGetCurrentClocksEventReasons", self._handle)
+        if reasons is None:
+            reasons = _ask("nvmlDeviceGetCurrentClocksThrottleReasons", self._handle) or 0
+        self.throttled_by |= {name for bit, name in _THROTTLE_REASONS.items() if reasons & bit}
+
+    def take_utilization(self) -> float | None:
+        """Return the share of time that a kernel ran, in the later half of the time since asked."""
+        later, self._utilizations = self._utilizations[len(self._utilizations) // 2 :], []
+        return statistics.fmean(later) if later else None

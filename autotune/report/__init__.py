@@ -1,0 +1,1 @@
+"""Everything that people read: progress, summaries and files."""

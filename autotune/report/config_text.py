@@ -1,0 +1,22 @@
+"""A record as dltune.yaml, with a comment on why each knob has its value."""
+
+from __future__ import annotations
+
+from autotune.records import Record
+from autotune.report.literal import one_line
+from autotune.yaml_text import dump
+
+_COMMENT_COLUMN = 32
+
+
+def config_text(record: Record) -> str:
+    data = record.model_dump(mode="json")
+    lines = [f"version: {record.version}", "dataloader:"]
+    for name, value in record.dataloader.items():
+        setting = f"  {dump({name: value}).strip()} "
+        reason = one_line(record.reasons.get(name, ""))
+        lines.append(f"{setting:<{_COMMENT_COLUMN}}# {reason}" if reason else setting.rstrip())
+    rest = {
+        key: data[key] for key in ("gradient_accumulation", "env", "job", "measured", "machine")
+    }
+    return "\n".join([*lines, dump(rest)])

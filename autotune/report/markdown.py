@@ -1,0 +1,50 @@
+"""A record as Markdown, for pull requests and CI summaries. The verdict comes first."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+from autotune.records import Finding, Record
+from autotune.report import wording
+from autotune.report.literal import literal, one_line
+
+_MAX_FINDINGS = 50  # GitHub drops a step summary over 1 MiB
+_MARKS = {"ok": "✅", "inconclusive": "⚠️"}
+
+
+def _escaped(text: str) -> str:
+    text = re.sub(r"([\\`*\[\]|~$#@!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9]))", r"\\\1", one_line(text))
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    body = [f"| {' | '.join(map(_escaped, row))} |" for row in rows]
+    return [f"| {' | '.join(header)} |", "|---" * len(header) + "|", *body, ""] if body else []
+
+
+def _finding(finding: Finding) -> list[str]:
+    lines = [f"**{finding.severity} `{finding.code}`**: {_escaped(finding.message)}", ""]
+    if where := wording.whereabouts(finding):
+        lines += [f"At {_escaped(where)}.", ""]
+    if finding.stack:
+        fence = "`" * (1 + max((len(run) for run in re.findall("`+", finding.stack)), default=2))
+        lines += [fence.ljust(3, "`") + "text", literal(finding.stack), fence.ljust(3, "`"), ""]
+    return [*lines, f"Remedy: {_escaped(finding.remedy)}", ""]
+
+
+def markdown(record: Record) -> str:
+    mark = _MARKS.get(record.status, "❌")
+    lines = [f"## {mark} dltune {record.command}: {wording.verdict(record)}", ""]
+    if subject := wording.subject(record):
+        lines += [f"For {_escaped(subject)}.", ""]
+    lines += [f"- **{name}:** {_escaped(text)}" for name, text in wording.facts(record)] + [""]
+    lines += _table(("Setting", "Value", "Why"), wording.settings(record))
+    if record.findings:
+        lines += ["### Findings", ""]
+        lines += [line for one in record.findings[:_MAX_FINDINGS] for line in _finding(one)]
+    if (unshown := len(record.findings) - _MAX_FINDINGS) > 0:
+        lines += [f"The JSON record has {unshown:,} more.", ""]
+    lines += [f"- Note: {_escaped(note)}" for note in record.notes]
+    lines += [f"- Not checked: {_escaped(skipped)}" for skipped in record.skipped_checks]
+    return "\n".join(lines).rstrip() + "\n"

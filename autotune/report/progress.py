@@ -1,0 +1,91 @@
+"""Progress on stderr: a live view in a terminal, and plain lines anywhere else."""
+
+from __future__ import annotations
+
+import time
+from types import TracebackType
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from autotune.events import Activity, Event, Notice, StageStarted, TrialFinished
+from autotune.report.literal import one_line
+from autotune.units import format_duration, format_rate
+
+_REDRAWS_PER_S = 3  # drawing competes with the workers
+
+
+class Progress:
+    def __init__(self, console: Console, stages: tuple[str, ...]) -> None:
+        self._console, self._stages = console, stages
+        self._stage = self._activity = ""
+        self._started = time.monotonic()
+        self._expected_end: float | None = None
+        self._best: TrialFinished | None = None
+        self._spinner = Spinner("dots", style="cyan")
+        self._live: Live | None = None
+
+    def __enter__(self) -> Progress:
+        if self._console.is_interactive:
+            self._live = Live(
+                console=self._console,
+                get_renderable=self._view,
+                refresh_per_second=_REDRAWS_PER_S,
+                transient=True,
+                redirect_stdout=False,
+            )
+            self._live.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: object, trace: TracebackType | None) -> None:
+        if self._live:
+            self._live.stop()
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case StageStarted(stage, left_s):
+                if stage != self._stage and not self._live:
+                    self._print(Text(f"[{time.monotonic() - self._started:5.1f}s] {stage}"))
+                self._stage = stage
+                self._expected_end = None if left_s is None else time.monotonic() + left_s
+            case Activity(text):
+                self._activity = one_line(text)
+            case Notice(text):
+                self._print(Text(f"     {one_line(text)}", "yellow"))
+            case TrialFinished():
+                self._show_trial(event)
+
+    def _print(self, line: Text) -> None:
+        self._console.print(line, soft_wrap=True)
+
+    def _show_trial(self, trial: TrialFinished) -> None:
+        rate = trial.samples_per_s
+        best_rate = self._best.samples_per_s if self._best else None
+        is_best = bool(rate and rate > (best_rate or 0))
+        if is_best:
+            self._best = trial
+        if rate:
+            result = (f"{format_rate(rate):>9} samples/s", "bold" if is_best else "")
+        elif trial.outcome == "ok":
+            result = (f"{'rehearsal passed':>19}", "green")
+        else:
+            result = (f"{trial.outcome:>19}", "red")
+        self._print(Text.assemble((f"{trial.number:>3}", "dim"), result, f"  {trial.settings}"))
+
+    def _view(self) -> RenderableType:
+        now = time.monotonic()
+        stages = Text(" > ", "dim").join(
+            Text(stage, "bold cyan not dim" if stage == self._stage else "dim")
+            for stage in self._stages
+        )
+        clock = f"   {now - self._started:.0f} s"
+        if self._expected_end and self._expected_end > now:
+            clock += f", about {format_duration(max(10, self._expected_end - now))} left"
+        self._spinner.update(text=Text(self._activity, no_wrap=True, overflow="ellipsis"))
+        lines: list[RenderableType] = [Text(), Text.assemble(stages, clock), self._spinner]
+        if self._best and self._best.samples_per_s:
+            best = f"  best so far {format_rate(self._best.samples_per_s)}/s: {self._best.settings}"
+            lines.append(Text(best, no_wrap=True, overflow="ellipsis"))
+        return Group(*lines)

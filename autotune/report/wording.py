@@ -1,0 +1,137 @@
+"""The sentences and rows that the terminal, Markdown and HTML all show."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+
+from autotune.records import Finding, Record
+from autotune.units import counted, format_duration, format_rate, format_size
+
+_MODEL_BOUND_SHARE = 0.85
+
+
+def verdict(record: Record) -> str:
+    errors = [finding for finding in record.findings if finding.severity == "error"]
+    codes = ", ".join(dict.fromkeys(finding.code for finding in errors))
+    if record.status == "error":
+        return "Could not run."
+    if record.status == "inconclusive":
+        return "Inconclusive: the budget ended before any settings were verified."
+    if record.command == "check":
+        if record.status == "ok":
+            return "Check passed."
+        return f"Check failed: {codes or 'warnings count under --strict'}."
+    return "Safe settings found." if record.status == "ok" else f"No safe settings: {codes}."
+
+
+def _relative_spread(interval: tuple[float, float] | None) -> float:
+    return math.log(interval[1] / interval[0]) / 2 if interval and min(interval) > 0 else 0.0
+
+
+def speed(record: Record) -> str | None:
+    measured = record.measured
+    rate, before = measured.samples_per_s, measured.baseline_samples_per_s
+    if not rate:
+        return None
+    spread = _relative_spread(measured.interval)
+    text = f"{format_rate(rate)} ± {format_rate(rate * spread)} samples/s"
+    if record.baseline == record.dataloader and not record.env:
+        return f"{text}. Keep what you have: nothing was faster"
+    if not before:
+        return text
+    gain = rate / before
+    gain_error = gain * math.hypot(spread, _relative_spread(measured.baseline_interval))
+    return f"{text}, {gain:.2f} ± {gain_error:.2f} times the baseline's {format_rate(before)}"
+
+
+def bottleneck(record: Record) -> str | None:
+    rate, ceiling = record.measured.samples_per_s, record.measured.ceiling_samples_per_s
+    if not rate or record.command == "check":
+        return None
+    if not ceiling:
+        return "data, as there is no model"
+    limit = "the model" if rate >= _MODEL_BOUND_SHARE * ceiling else "data"
+    text = f"{limit}; this is {rate / ceiling:.0%} of the model's ceiling of {format_rate(ceiling)}"
+    utilization = record.measured.device_utilization
+    return (
+        text if utilization is None else f"{text}, with the GPU busy {utilization:.0%} of the time"
+    )
+
+
+def resources(record: Record) -> list[tuple[str, int, int | None]]:
+    """Return each kind of memory that was used, with its peak and its limit."""
+    measured, limits = record.measured, record.limits
+    rows = [
+        ("host", measured.peak_host_bytes, limits.host_bytes),
+        ("/dev/shm", measured.peak_shm_bytes, limits.shm_bytes),
+        ("device", measured.peak_device_bytes, limits.device_bytes),
+    ]
+    return [(name, peak, limit) for name, peak, limit in rows if peak]
+
+
+def memory(record: Record) -> str | None:
+    parts = [
+        f"{name} {format_size(peak)}" + (f" of {format_size(limit)}" if limit else "")
+        for name, peak, limit in resources(record)
+    ]
+    return ", ".join(parts) or None
+
+
+def coverage(record: Record) -> str | None:
+    covered = record.coverage
+    if not covered.epoch_starts:
+        return None
+    read = counted(covered.samples_read, "sample")
+    if covered.share == 1:
+        read = f"all {read}"
+    elif covered.share and covered.dataset_samples:
+        read += f" ({100 * covered.share:.2g}% of {covered.dataset_samples:,})"
+    parts = [read, counted(covered.epoch_starts, "epoch start")]
+    return ", ".join(parts + [counted(covered.steps, "step")] * bool(covered.steps))
+
+
+def time_saved(record: Record) -> str | None:
+    rate, before = record.measured.samples_per_s, record.measured.baseline_samples_per_s
+    if not (rate and before and record.epoch_samples) or rate <= before:
+        return None
+    samples = record.epoch_samples * record.job.epochs
+    saved, now = format_duration(samples / before - samples / rate), format_duration(samples / rate)
+    return f"{saved} over {counted(record.job.epochs, 'epoch')}, which now take {now}"
+
+
+def facts(record: Record) -> list[tuple[str, str]]:
+    rows = {
+        "Speed": speed(record),
+        "Saves": time_saved(record),
+        "Bottleneck": bottleneck(record),
+        "Memory": memory(record),
+        "Rehearsed": coverage(record),
+    }
+    return [(name, text) for name, text in rows.items() if text]
+
+
+def _plain(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def settings(record: Record) -> list[tuple[str, str, str]]:
+    """Return each setting's name, value and reason."""
+    rows = [(k, _plain(v), record.reasons.get(k, "")) for k, v in record.dataloader.items()]
+    if record.gradient_accumulation > 1:
+        steps = str(record.gradient_accumulation)
+        rows.append(("gradient_accumulation", steps, "keeps the effective batch size"))
+    why = "caps the workers' thread pools" if record.command == "profile" else ""
+    return rows + [(name, value, why) for name, value in record.env.items()]
+
+
+def whereabouts(finding: Finding) -> str:
+    known = {"rank": finding.rank, "epoch": finding.epoch, "sample": finding.index}
+    parts = [f"{name} {value}" for name, value in known.items() if value is not None]
+    return ", ".join(filter(None, [*parts, finding.location]))
+
+
+def subject(record: Record) -> str:
+    job = record.job
+    return " with ".join(part for part in (job.target, job.model) if part)

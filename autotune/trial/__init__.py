@@ -1,0 +1,1 @@
+"""Launched, never imported: the only code that touches torch and user code."""

@@ -1,0 +1,175 @@
+"""Looking into samples and batches of any nesting, and moving them."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+_MAX_DEPTH = 8
+_MAX_FIELDS = 64
+_SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
+
+
+def _children(value: Any) -> Iterator[tuple[str, Any]] | None:
+    if isinstance(value, (torch.Tensor, np.ndarray, *_SCALARS)):
+        return None
+    if isinstance(value, Mapping):
+        return ((f"[{key!r}]", item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        if len(value) > _MAX_FIELDS and isinstance(value[0], _SCALARS):
+            return None
+        return ((f"[{position}]", item) for position, item in enumerate(value))
+    if dataclasses.is_dataclass(value):
+        return ((f".{f.name}", getattr(value, f.name)) for f in dataclasses.fields(value))
+    if hasattr(value, "to") and hasattr(value, "__dict__"):
+        return ((f".{name}", item) for name, item in vars(value).items())
+    return None
+
+
+def leaves(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    children = _children(value) if depth < _MAX_DEPTH else None
+    if children is None:
+        yield path, value
+        return
+    for name, child in children:
+        yield from leaves(child, path + name, depth + 1)
+
+
+def tensors(batch: Any) -> list[torch.Tensor]:
+    return [leaf for _, leaf in leaves(batch) if isinstance(leaf, torch.Tensor)]
+
+
+def size_bytes(batch: Any) -> int:
+    return sum(_leaf_bytes(leaf) for _, leaf in leaves(batch))
+
+
+def _leaf_bytes(leaf: Any) -> int:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.numel() * leaf.element_size() if leaf.layout == torch.strided else 0
+    if isinstance(leaf, np.ndarray):
+        return leaf.nbytes
+    return len(leaf) if isinstance(leaf, bytes | str) else 0
+
+
+def leading_size(batch: Any) -> int | None:
+    """Return how many samples a batch appears to hold."""
+    if isinstance(batch, torch.Tensor | np.ndarray):
+        return len(batch) if batch.ndim else None
+    if isinstance(getattr(batch, "num_graphs", None), int):
+        return int(batch.num_graphs)
+    for _, column in _children(batch) or ():
+        if isinstance(column, list | tuple):
+            return len(column)
+        if size := leading_size(column):
+            return size
+    return None
+
+
+class Extremes(NamedTuple):
+    """What could make a step fail on this batch though it passed on others."""
+
+    size_bytes: int
+    layout: tuple[tuple[torch.dtype, int], ...]
+    integer_bounds: tuple[int, ...]  # for labels and token ids: minus the lowest, then the highest
+
+
+def extremes(batch: Any) -> Extremes:
+    found = [tensor for tensor in tensors(batch)[:_MAX_FIELDS] if tensor.layout == torch.strided]
+    labels = [t for t in found if t.dtype in (torch.int32, torch.int64) and t.is_cpu and t.numel()]
+    # NumPy, because torch would wake a thread pool that then spins on the workers' cores.
+    arrays = [tensor.numpy() for tensor in labels[:4]]
+    bounds = [bound for a in arrays for bound in (-min(0, int(a.min())), int(a.max()))]
+    layout = tuple(dict.fromkeys((tensor.dtype, tensor.dim()) for tensor in found))
+    return Extremes(size_bytes(batch), layout, tuple(bounds))
+
+
+def rebuild(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """Return a copy of the containers in ``value``, with ``convert`` applied to what they hold."""
+    if isinstance(value, MutableMapping):
+        clone = copy.copy(value)
+        for key, item in value.items():
+            clone[key] = rebuild(item, convert)
+        return clone
+    if isinstance(value, Mapping):
+        return {key: rebuild(item, convert) for key, item in value.items()}
+    if hasattr(value, "to"):
+        return convert(value)
+    if isinstance(value, list | tuple):
+        items = [rebuild(item, convert) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        instance = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(instance, field.name, rebuild(getattr(value, field.name), convert))
+        return instance
+    return convert(value)
+
+
+def shallow_copy(value: Any) -> Any:
+    """Return a copy that a step may pop from, or move to a device in place."""
+    return rebuild(value, lambda leaf: leaf if _children(leaf) is None else copy.copy(leaf))
+
+
+def to_device(batch: Any, device: torch.device, channels_last: bool) -> Any:
+    def move(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf.to(device) if hasattr(leaf, "to") else leaf
+        # Only a copy to an accelerator may return early.
+        moved = leaf.to(device, non_blocking=device.type != "cpu")
+        if channels_last and moved.dim() == 4:
+            return moved.contiguous(memory_format=torch.channels_last)
+        return moved
+
+    return rebuild(batch, move)
+
+
+def fingerprint(sample: Any) -> dict[str, int]:
+    """Return a hash for each field whose content can be read."""
+    hashes: dict[str, int] = {}
+    for path, leaf in leaves(sample):
+        content = _content(leaf)
+        if content is not None:
+            field = path if len(hashes) < _MAX_FIELDS else "(other fields)"
+            hashes[field] = zlib.crc32(content, hashes.get(field, 0))
+    return hashes
+
+
+def _content(leaf: Any) -> bytes | None:
+    if isinstance(leaf, torch.Tensor):
+        if leaf.layout != torch.strided or leaf.is_nested or leaf.is_quantized:
+            return None
+        plain = leaf.detach().cpu().as_subclass(torch.Tensor)
+        return (plain.float() if plain.dtype == torch.bfloat16 else plain).numpy().tobytes()
+    if isinstance(leaf, np.ndarray):
+        return None if leaf.dtype.hasobject else leaf.tobytes()
+    if isinstance(leaf, (*_SCALARS, list, tuple)):
+        return repr(leaf).encode(errors="replace")
+    return leaf.tobytes() if hasattr(leaf, "getbands") else None  # a Pillow image
+
+
+def _shape(leaf: Any) -> str:
+    if isinstance(leaf, torch.Tensor | np.ndarray):
+        return f"shape {tuple(leaf.shape)} ({str(leaf.dtype).removeprefix('torch.')})"
+    return f"length {len(leaf)}" if isinstance(leaf, list | tuple) else type(leaf).__name__
+
+
+def odd_samples(samples: Sequence[Any]) -> dict[int, str]:
+    """Return the positions of samples that are built unlike most, and how each differs."""
+    shapes = [{path: _shape(leaf) for path, leaf in leaves(sample)} for sample in samples]
+    counts = Counter(tuple(shape.items()) for shape in shapes)
+    usual = dict(counts.most_common(1)[0][0]) if counts else {}
+    odd = {}
+    for position, shape in enumerate(shapes):
+        for path in (*shape, *usual):
+            if shape.get(path) != usual.get(path):
+                own, others = shape.get(path, "missing"), usual.get(path, "none")
+                odd[position] = f"sample{path} is {own}, where others in its batch have {others}"
+                break
+    return odd

@@ -1,0 +1,128 @@
+"""One epoch of a rehearsal: chosen batches, steps where they teach most, and pauses to measure."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from autotune.board import UNSEEDED_READS, Mode
+from autotune.protocol import EpochReport, RunEpoch
+from autotune.trial.rig import Rig, Steps
+from autotune.trial.tracer import SkippedBatch
+
+_UNSEEDED_STREAM_READS = 32
+_SLOW_STEP_S = 0.3
+
+
+class Epoch:
+    def __init__(self, rig: Rig, command: RunEpoch) -> None:
+        self._rig, self._command = rig, command
+        self._feed = rig.open(command.settings)
+        self._full_size = command.settings.batch_size
+        self._total_batches = command.order.repeat_to or command.order.batches
+        self._samples = self._batches = self._steps = self._marks = 0
+        self._step_s = 0.0
+        self._stopped = self._stepped_short_batch = self._marked_end = False
+        self._started = time.perf_counter()
+
+    def run(self) -> Steps[EpochReport]:
+        rig, feed, command = self._rig, self._feed, self._command
+        rig.source.set_epoch(command.epoch - 1)
+        fresh_workers = feed.settings.num_workers and not feed.settings.persistent_workers
+        reads_before = rig.link.board.slots()[0].reads if fresh_workers else feed.reads()
+        feed.begin(self._plan(), command.mode)
+        while item := feed.next():
+            yield from self._consume(*item)
+            if self._stopped and rig.source.is_stream:
+                feed.fill_queues()
+                self._mark_end()
+                feed.abandon_epoch()
+                break
+        rig.synchronize()
+        self._mark_end()
+        return EpochReport(
+            samples=self._samples,
+            batches=self._batches,
+            reads=feed.reads() - reads_before,
+            steps=self._steps,
+            complete=not self._stopped or self._batches == self._total_batches,
+            stepped_short_batch=self._stepped_short_batch,
+            largest_batch_bytes=rig.novelty.largest_bytes,
+            pool_cpu_share=feed.pool_cpu_share(),
+            device_bytes=rig.device.peak_bytes(),
+        )
+
+    def _plan(self) -> Iterable[Any]:
+        indices, order = self._rig.source.indices, self._command.order
+        settings, header = self._command.settings, self._rig.link.board.header
+        if indices is None:
+            header[UNSEEDED_READS] = _UNSEEDED_STREAM_READS * bool(order.mirrored_rounds)
+            return ()
+        if self._full_size:
+            self._full_size = indices.full_size(self._full_size)
+        _, short_size = indices.epoch(settings.batch_size, settings.drop_last)
+        planned = indices.plan(order, settings.batch_size, settings.num_workers, short_size)
+        if self._command.mode is not Mode.FINGERPRINT:
+            return planned
+        listed = list(planned)
+        mirrored = listed[: order.mirrored_rounds * settings.num_workers : settings.num_workers]
+        collates = self._rig.source.collates
+        header[UNSEEDED_READS] = sum(len(batch) if collates else 1 for batch in mirrored)
+        return listed
+
+    def _consume(self, batch: Any, samples: int) -> Steps[None]:
+        self._samples += samples
+        self._batches += 1
+        is_short = samples < (self._full_size or 0)
+        if not isinstance(batch, SkippedBatch) and self._deserves_step(batch, is_short):
+            started = time.perf_counter()
+            yield from self._rig.step(batch, samples, self._full_size)
+            self._step_s += time.perf_counter() - started
+            self._steps += 1
+            self._stepped_short_batch |= is_short
+        if self._feed.on_last_batch:
+            self._mark_end()
+        elif self._mark_is_due():
+            self._feed.fill_queues()
+            self._rig.mark()
+            self._marks += 1
+        if self._time_share() >= 1 or self._stream_is_done():
+            self._stopped = True
+            self._feed.stop_planning()
+
+    def _deserves_step(self, batch: Any, is_short: bool) -> bool:
+        if self._command.without_steps:
+            return False
+        is_needed = is_short or not self._rig.has_settled(self._full_size)
+        if self._stopped and not is_needed and self._step_s > _SLOW_STEP_S * self._steps:
+            return False
+        if self._rig.novelty.is_new(batch, is_short) or not self._rig.has_settled(self._full_size):
+            return True
+        return not self._stopped and self._step_s < self._command.step_share * self._elapsed_s()
+
+    def _elapsed_s(self) -> float:
+        return time.perf_counter() - self._started
+
+    def _time_share(self) -> float:
+        max_s = self._command.max_s
+        return 0.0 if max_s is None else self._elapsed_s() / max(max_s, 1e-3)
+
+    def _stream_is_done(self) -> bool:
+        return self._rig.source.is_stream and self._batches == self._total_batches
+
+    def _mark_is_due(self) -> bool:
+        """The first mark follows the first batch; the rest are spread over the epoch."""
+        marks = self._command.marks
+        if self._marks >= marks - 1 or self._stopped:
+            return False
+        batch_share = self._batches / self._total_batches if self._total_batches else 0.0
+        if self._total_batches is None:
+            # A stream of unknown length may end at any time, so early marks come sooner.
+            batch_share = (self._batches >= 3 * 2**self._marks) * (self._marks < marks - 3)
+        return max(batch_share, self._time_share()) >= self._marks / (marks - 1)
+
+    def _mark_end(self) -> None:
+        if self._command.marks and not self._marked_end:
+            self._rig.mark()
+        self._marked_end = True

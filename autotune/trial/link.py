@@ -1,0 +1,47 @@
+"""A rank's connection to the supervisor."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import warnings
+from multiprocessing.connection import Client, Connection
+from pathlib import Path
+from typing import Any
+
+from autotune.board import Board
+from autotune.protocol import ADDRESS_VARIABLE, Hello
+from autotune.trial.crash_reports import report_crashes
+
+
+def connect(rank: int | None) -> Connection:
+    connection: Connection = Client(os.environ[ADDRESS_VARIABLE])
+    connection.send(Hello(os.getpid(), rank))
+    return connection
+
+
+class Link:
+    def __init__(self, folder: Path, rank: int) -> None:
+        self.board = Board(folder, rank)
+        self.words = report_crashes(self.board, worker=None)
+        self._connection = connect(rank)
+        if hasattr(os, "register_at_fork"):
+            # A worker that kept the connection open would hide this process's death.
+            os.register_at_fork(after_in_child=self._connection.close)
+        # multiprocessing's own temporary folder would be left behind by a killed trial.
+        multiprocessing.current_process()._config["tempdir"] = str(folder)  # type: ignore[attr-defined]
+        with contextlib.suppress(OSError):
+            # If the kernel has to kill for memory, it should take a trial.
+            Path("/proc/self/oom_score_adj").write_text("800")
+        warnings.filterwarnings("ignore", message="This DataLoader will create")
+
+    def send(self, message: object) -> None:
+        self._connection.send(message)
+
+    def receive(self) -> Any:
+        """Return the next message, or None once the supervisor has no more."""
+        try:
+            return self._connection.recv()
+        except (EOFError, ConnectionError):
+            return None

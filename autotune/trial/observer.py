@@ -1,0 +1,98 @@
+"""Stands in for a loader's iterator, and hands the training loop whatever a command needs."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from autotune import protocol
+from autotune.board import PHASE, PROGRESS, Phase
+from autotune.error_text import is_recoverable_oom
+from autotune.errors import UsageError
+from autotune.protocol import Failed, Refused, Workload
+from autotune.trial import reference
+from autotune.trial.costs import Pool, time_step
+from autotune.trial.crash_reports import describe
+from autotune.trial.epochs import Epoch
+from autotune.trial.pickling import why_not_picklable
+from autotune.trial.posing import count_shards, pose_as_only_worker
+from autotune.trial.rig import Rig, Steps
+from autotune.trial.source import default_start_method
+from autotune.trial.timing import measure
+
+
+class Observer:
+    def __init__(self, rig: Rig, has_step: bool) -> None:
+        self._rig, self._has_step = rig, has_step
+        self._pool = Pool(rig)
+
+    def batches(self) -> Iterator[Any]:
+        """Serve the supervisor's commands until it has no more."""
+        link = self._rig.link
+        reply: object = self._workload()
+        while True:
+            link.words[PHASE] = Phase.IDLE
+            link.words[PROGRESS] += 1
+            link.send(reply)
+            command = link.receive()
+            if command is None:
+                return
+            link.words[PHASE] = Phase.WAITING
+            try:
+                reply = yield from self._run(command)
+            except UsageError as error:
+                reply = Refused(error.message, error.remedy, error.user_traceback)
+            except (Exception, SystemExit) as error:
+                reply = self.failure(error, isinstance(command, protocol.TimeStep))
+
+    def _run(self, command: protocol.Command[Any]) -> Steps[Any]:
+        rig = self._rig
+        match command:
+            case protocol.TimeSamples():
+                return self._pool.time_samples(command)
+            case protocol.PoseAsWorker():
+                return pose_as_only_worker(rig.source.template)
+            case protocol.CountShards():
+                return count_shards(rig.source.dataset, command.max_s)
+            case protocol.TimeStep():
+                return (yield from time_step(rig, self._pool, command))
+            case protocol.Measure():
+                return (yield from measure(rig, command))
+            case protocol.RunEpoch():
+                return (yield from Epoch(rig, command).run())
+            case protocol.ReadWithoutWorkers():
+                return reference.read(rig, command)
+            case protocol.CountStream():
+                return reference.count_stream(rig, command)
+            case protocol.TryPickling():
+                return why_not_picklable(rig.source.template)
+        raise TypeError(f"unknown command {command!r}")
+
+    def failure(self, error: BaseException, may_recover: bool = False) -> Failed:
+        rig, raised = self._rig, describe(error)
+        return Failed(
+            raised,
+            Phase(rig.link.words[PHASE]),
+            short_batch=rig.short_batch,
+            worker_statuses=rig.feed.worker_statuses() if rig.feed else {},
+            recovered=may_recover and is_recoverable_oom(raised.text),
+        )
+
+    def _workload(self) -> Workload:
+        source = self._rig.source
+        return Workload(
+            device=self._rig.device.info(),
+            length=source.length,
+            batches=source.own_batches,
+            is_stream=source.is_stream,
+            has_step=self._has_step,
+            has_set_epoch=hasattr(source.dataset, "set_epoch"),
+            can_change_batch_size=source.forms_batches,
+            own_settings=source.own_settings(),
+            sampler_bytes=source.sampler_bytes,
+            default_start_method=default_start_method(),
+            versions={"python": platform.python_version(), "torch": str(torch.__version__)},
+        )

@@ -1,0 +1,53 @@
+"""Posing as a worker, to learn how a dataset behaves in one without starting any."""
+
+from __future__ import annotations
+
+import time
+from bisect import bisect_left
+from typing import Any
+
+from torch.utils.data._utils import worker as worker_state
+
+from autotune.trial.source import Loader
+
+_PRETENDED_WORKERS = 256
+
+
+def _pose_as(worker: int, workers: int, dataset: Any) -> None:
+    worker_state._worker_info = worker_state.WorkerInfo(
+        id=worker, num_workers=workers, seed=worker, dataset=dataset
+    )
+
+
+def pose_as_only_worker(loader: Loader) -> None:
+    _pose_as(0, 1, loader.dataset)
+    if loader.worker_init_fn:
+        loader.worker_init_fn(0)
+
+
+def _has_work_for(dataset: Any, worker: int) -> bool:
+    _pose_as(worker, _PRETENDED_WORKERS, dataset)
+    try:
+        return any(True for _ in dataset)
+    finally:
+        worker_state._worker_info = None
+
+
+def count_shards(dataset: Any, max_s: float) -> int | None:
+    """Ask the stream as one worker of many. None means plenty of shards, or no way to tell."""
+    declared = getattr(dataset, "n_shards", None)
+    if isinstance(declared, int) and declared > 0:
+        return declared
+    deadline = time.perf_counter() + max_s
+
+    def is_starved(worker: int) -> bool:
+        if time.perf_counter() > deadline:
+            raise TimeoutError
+        return not _has_work_for(dataset, worker)
+
+    try:
+        # Low numbers first: a stream that reads and discards other workers' samples is slow.
+        starved = next((n for n in (0, 3, 15, 63, _PRETENDED_WORKERS - 1) if is_starved(n)), 0)
+        return bisect_left(range(starved), True, key=is_starved) or None
+    except Exception:  # some streams refuse to have more workers than shards
+        return None
