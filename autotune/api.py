@@ -108,10 +108,10 @@ def run_check(
             f"{path} has no dataloader block to check.",
             f"Add one, or run `dltune profile --config {path}` to find the settings.",
         )
-    if not job.effective_batch_size and (batch_size := config.dataloader.get("batch_size")):
-        if config.gradient_accumulation > 1:
-            effective = config.gradient_accumulation * batch_size * job.ranks
-            job = job.with_options({"effective_batch_size": effective})
+    batch_size = config.dataloader.get("batch_size")
+    if batch_size and config.gradient_accumulation > 1 and not job.effective_batch_size:
+        effective = config.gradient_accumulation * batch_size * job.ranks
+        job = job.with_options({"effective_batch_size": effective})
     gate = checking.Gate(
         full=full,
         strict=strict,

@@ -15,6 +15,7 @@ from autotune.job import Job
 from autotune.settings import Settings
 
 ADDRESS_VARIABLE = "DLTUNE_ADDRESS"
+OVERRUN = 1.2  # an epoch may take this many times its max_s, if that completes it
 ReplyT = TypeVar("ReplyT")
 
 
@@ -132,6 +133,7 @@ class Timing:
     pruned: bool
     batches: int
     wait_share: float
+    starved_share: float  # of the steady time, spent waiting for a batch that was not yet made
     cold_first_batch_s: float
     first_batch_s: float
     shutdown_s: float

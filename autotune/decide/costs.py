@@ -15,7 +15,7 @@ _RECEIVE_S, _RECEIVE_S_PER_TENSOR, _SEND_S_PER_TENSOR = 0.0002, 0.0004, 0.0003
 _SHARED_BYTES_PER_S, _UNPINNED_BYTES_PER_S = 2e9, 1e10
 _FORK_S, _SPAWN_S = 0.02, 3.0
 _CROWDING_PER_WORKER_PER_CORE = 0.002
-_MIN_BATCH_SPREAD = 0.08
+_MIN_BATCH_SPREAD, _STORAGE_SPREAD = 0.08, 0.2  # storage has a tail that a short probe misses
 _BEST_CASE_CPU_SHARE = 0.85  # of the CPU time that the probe measured
 FORKED_WORKER_BYTES, SPAWNED_WORKER_BYTES = 16 * MIB, 350 * MIB
 _BASE_FILES, _FILES_PER_WORKER = 32, 4
@@ -127,7 +127,9 @@ class CostModel:
         cpu_s = size * self.samples.cpu_s + send_s + step_cpu_s + trainer_s - step_s
         supply_s = (size * self.samples.wall_s + send_s) / workers
         # Where two limits are close, uneven batches make each wait for the other.
-        spread = max(_MIN_BATCH_SPREAD, self.samples.spread / math.sqrt(size))
+        waiting_share = 1 - self.samples.cpu_s / self.samples.wall_s
+        usual_spread = _MIN_BATCH_SPREAD + _STORAGE_SPREAD * waiting_share
+        spread = max(usual_spread, self.samples.spread / math.sqrt(size))
         sharpness = max(3.0, 1.5 * math.sqrt(settings.prefetch_factor or 1) / spread)
         demand_s = max(trainer_s, cpu_s / self.cpus)
         low_s, high_s = sorted((supply_s, demand_s))

@@ -85,10 +85,9 @@ class Ladder:
         return [(size, peak) for size, peak in measured if peak]
 
     def _should_fit(self, size: int) -> bool:
-        points = self._device_points()
-        if self.device_free_bytes and len(points) > 1:
-            if along(points, size) > DEVICE_SHARE * self.device_free_bytes:
-                return False
+        points, free_bytes = self._device_points(), self.device_free_bytes
+        if free_bytes and len(points) > 1 and along(points, size) > DEVICE_SHARE * free_bytes:
+            return False
         return self.fits_host(size)
 
     def _toward_limit(self, ceiling: int) -> int | None:

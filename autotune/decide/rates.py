@@ -28,6 +28,7 @@ class Measurement:
     samples_per_s: float
     relative_error: float = _UNKNOWN_RELATIVE_ERROR
     wait_share: float = 0.0
+    starved_share: float = 1.0
     restart_share: float = 0.0  # of an epoch, that restarting persistent workers would add
     pool_cpu_share: float = 0.0
     is_whole_epoch: bool = False
@@ -69,6 +70,7 @@ def from_timing(settings: Settings, timing: Timing, epoch_samples: int) -> Measu
         samples_per_s=samples / epoch_s,
         relative_error=_relative_error(timing),
         wait_share=timing.wait_share,
+        starved_share=timing.starved_share,
         restart_share=restart_s / epoch_s,
         pool_cpu_share=timing.pool_cpu_share,
         is_whole_epoch=timing.complete,

@@ -15,6 +15,8 @@ TIE = 0.015  # settings this close in speed count as equal
 NEGLIGIBLE_RESTART_SHARE = 0.005
 _WORTH_A_TRIAL = 0.035
 _OPTIMISM = 1.0  # standard errors
+_DOUBT_PER_DOUBLING = 0.02
+_REACH = 1.4
 _IN_CONTENTION = 0.04
 _MAX_FINALISTS = 3
 _WORTHWHILE_SAVING = 0.8
@@ -46,7 +48,8 @@ def next_trial(space: Space, measured: Sequence[Measurement]) -> Settings | None
     if not untried:
         return None
     best = max(known.values(), default=-math.inf)
-    hopes = {s: _hope(space, s, belief) for s, belief in untried.items()}
+    reach = _most_workers_worth_trying(measured) if known else math.inf
+    hopes = {s: _hope(space, s, b, measured) for s, b in untried.items() if s.num_workers <= reach}
     promising = {
         s: (hope + min(hope, untried[s].mean)) / 2
         for s, hope in hopes.items()
@@ -61,9 +64,31 @@ def next_trial(space: Space, measured: Sequence[Measurement]) -> Settings | None
     return cheapest if cheapest.num_workers < _WORTHWHILE_SAVING * leader.num_workers else None
 
 
-def _hope(space: Space, settings: Settings, belief: Belief) -> float:
-    ceiling = space.model.attainable_samples_per_s(settings)
-    return min(belief.mean + _OPTIMISM * belief.error, math.log(ceiling))
+def _hope(
+    space: Space, settings: Settings, belief: Belief, measured: Sequence[Measurement]
+) -> float:
+    """Return the most that can be hoped for, as a logarithm."""
+    attainable = space.model.attainable_samples_per_s
+    bounds = [attainable(settings)]
+    alike = [one for one in measured if one.settings.pin_memory == settings.pin_memory]
+    for one in alike:
+        # More workers can win back only the time that was spent waiting for them.
+        if 0 < one.settings.num_workers <= settings.num_workers and one.starved_share < 1:
+            unstarved = one.samples_per_s / (1 - one.starved_share)
+            doublings = abs(math.log2((settings.batch_size or 1) / (one.settings.batch_size or 1)))
+            slack = 1 + one.relative_error + _DOUBT_PER_DOUBLING * doublings
+            bounds.append(unstarved * slack * attainable(settings) / attainable(one.settings))
+    return min(belief.mean + _OPTIMISM * belief.error, math.log(min(bounds)))
+
+
+def _most_workers_worth_trying(measured: Sequence[Measurement]) -> float:
+    """Trials with many workers are slow, so the count grows only as far as the waiting suggests."""
+    reaches = [
+        1 + _REACH * one.settings.num_workers / max(0.05, 1 - one.starved_share)
+        for one in measured
+        if one.settings.num_workers
+    ]
+    return max(reaches, default=math.inf)
 
 
 def finalists(space: Space, measured: Sequence[Measurement]) -> list[Settings]:

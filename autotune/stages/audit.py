@@ -18,6 +18,10 @@ AUDITED_EPOCHS = 2
 _TWIN_SAMPLES, _SEEDED_SAMPLES = 32, 64  # per worker
 _MAX_REFERENCE_READS = 160
 _SECOND_OPINIONS = 4
+_SHARDING_REMEDY = (
+    "Split the stream in __iter__ by get_worker_info().id and num_workers, "
+    "or use at most one worker."
+)
 
 
 def audited_epoch(settings: Settings, epoch: int, max_s: float) -> RunEpoch:
@@ -168,6 +172,3 @@ class Audit:
                 "or Python's global one, or seed yours from get_worker_info().seed.",
                 severity="warning",
             )
-
-
-_SHARDING_REMEDY = "Split the stream in __iter__ by get_worker_info().id and num_workers, or use at most one worker."

@@ -14,7 +14,7 @@ from autotune.decide.faults import Fault, Origin
 from autotune.decide.growth import Projection, Readings
 from autotune.evidence import Usage
 from autotune.measure.session import Answer
-from autotune.protocol import EpochReport, Fingerprint, Order, RunEpoch, TryPickling
+from autotune.protocol import OVERRUN, EpochReport, Fingerprint, Order, RunEpoch, TryPickling
 from autotune.records import Coverage, Finding
 from autotune.settings import Settings
 from autotune.stages.audit import AUDITED_EPOCHS, Audit, audited_epoch
@@ -27,7 +27,7 @@ from autotune.units import GIB, format_size
 _EPOCH_STARTS_SHARE, _MIN_COVERAGE_SHARE, _REPEAT_SHARE, _REFERENCE_SHARE = 0.25, 0.4, 0.2, 0.04
 _MIN_EPOCH_STARTS = 3
 _MAX_REFERENCE_S = 5.0
-_MARKS = 9
+_MARKS = 7
 _STEP_SHARE = 0.3
 _MAX_INDUCED_GROWTH_BYTES = GIB // 2
 _PROJECTED_POINTS = 20
@@ -189,7 +189,7 @@ class Rehearsal:
         self._log.doing("reading every sample" if self._full else "reading samples")
         reference_s = 3 * _REFERENCE_SHARE * self._allowance_s * bool(self._audited)
         max_s = max(self._left_s - reference_s, _MIN_COVERAGE_SHARE * self._allowance_s)
-        max_s = min(math.inf if self._full else max_s, 0.8 * self._bench.clock.left_s)
+        max_s = min(math.inf if self._full else max_s, 0.85 * self._bench.clock.left_s / OVERRUN)
         command = RunEpoch(
             self._settings,
             self._next_epoch(),

@@ -127,10 +127,10 @@ class Contest:
         found = selection.finalists(self.space, self.measured)
         own = self._bench.workload.own_settings
         tried = {one.settings: one.samples_per_s for one in self.measured}
-        if found and own in tried and self.space.is_safe(own) and self.space.is_asked(own):
-            if tried[own] >= 0.9 * max(tried.get(settings, 0) for settings in found):
-                found = list(dict.fromkeys([*found, own]))
-        return found
+        if not (found and own in tried and self.space.is_safe(own) and self.space.is_asked(own)):
+            return found
+        is_close = tried[own] >= 0.9 * max(tried.get(settings, 0) for settings in found)
+        return list(dict.fromkeys([*found, own])) if is_close else found
 
     def confirm(self) -> None:
         """Measure the finalists again, in turns: the best of many noisy trials is flattered."""

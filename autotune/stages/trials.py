@@ -99,6 +99,7 @@ class Trials:
             by_rank[0],
             samples_per_s=sum(one.samples_per_s for one in by_rank),
             wait_share=max(one.wait_share for one in by_rank),
+            starved_share=min(1.0, sum(one.starved_share for one in by_rank)),
             device_utilization=bench.gpu.take_utilization() if bench.gpu else None,
         ), timing.pruned
 

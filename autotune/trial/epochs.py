@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from autotune.board import UNSEEDED_READS, Mode
-from autotune.protocol import EpochReport, RunEpoch
+from autotune.protocol import OVERRUN, EpochReport, RunEpoch
 from autotune.trial.rig import Rig, Steps
 from autotune.trial.tracer import SkippedBatch
 
@@ -87,7 +87,7 @@ class Epoch:
             self._feed.fill_queues()
             self._rig.mark()
             self._marks += 1
-        if self._time_share() >= 1 or self._stream_is_done():
+        if self._is_out_of_time() or self._stream_is_done():
             self._stopped = True
             self._feed.stop_planning()
 
@@ -107,6 +107,11 @@ class Epoch:
     def _time_share(self) -> float:
         max_s = self._command.max_s
         return 0.0 if max_s is None else self._elapsed_s() / max(max_s, 1e-3)
+
+    def _is_out_of_time(self) -> bool:
+        """A little over time is worth it, if that reads every sample."""
+        done_share = self._batches / self._total_batches if self._total_batches else 0.0
+        return self._time_share() >= max(1.0, OVERRUN * done_share)
 
     def _stream_is_done(self) -> bool:
         return self._rig.source.is_stream and self._batches == self._total_batches

@@ -85,6 +85,11 @@ class Feed:
             self._sizes_are_readable = not batch_size or apparent == batch_size
         return (apparent if self._sizes_are_readable else batch_size) or 1
 
+    def is_ready(self, batch_number: int, fed_workers: int) -> bool:
+        """Whether the worker whose turn it is has already made this batch."""
+        turn, worker = divmod(batch_number, fed_workers)
+        return bool(self._workers) and self._board.words(worker)[DELIVERED] > turn
+
     def stop_planning(self) -> None:
         """End the epoch after the batches that are already asked for."""
         self._plan.stopped = True

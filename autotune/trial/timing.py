@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 import time
 from collections.abc import Iterable
 from itertools import chain, islice
@@ -32,6 +33,7 @@ def measure(rig: Rig, command: Measure) -> Steps[Timing]:
         pruned=window.pruned,
         batches=window.batches,
         wait_share=window.wait_s / window.round_ends[-1][1],
+        starved_share=window.starved_share,
         cold_first_batch_s=cold_first_batch_s,
         first_batch_s=window.first_batch_s,
         shutdown_s=shutdown_s,
@@ -93,6 +95,7 @@ class _Window:
         self.complete = self.pruned = False
         self.wait_s = self.first_batch_s = 0.0
         self.batches = 0
+        self._waits_s: dict[bool, list[float]] = {True: [], False: []}  # by whether it was ready
 
     def run(self) -> Steps[None]:
         rig, feed, settings = self._rig, self._feed, self._command.settings
@@ -103,18 +106,32 @@ class _Window:
         rig.synchronize()
         started = asked = time.perf_counter()
         feed.begin(_planned(rig, self._command, unread, None))
-        samples = 0
+        samples, was_ready = 0, False
         while self.batches != rig.job.steps_per_epoch and (item := feed.next()):
-            self.wait_s += time.perf_counter() - asked
+            waited_s = time.perf_counter() - asked
+            self.wait_s += waited_s
+            if self.round_ends:
+                self._waits_s[was_ready].append(waited_s)
             self.first_batch_s = self.first_batch_s or self.wait_s
             yield from rig.step(*item, settings.batch_size)
             samples, self.batches = samples + item[1], self.batches + 1
             if self.batches % self._round_batches == 0 and self._end_round(samples, started):
                 return
+            was_ready = feed.is_ready(self.batches, self._workers)
             asked = time.perf_counter()
         rig.synchronize()
         self.round_ends.append((samples, time.perf_counter() - started))
         self.complete = True
+
+    @property
+    def starved_share(self) -> float:
+        """The share of the steady time that faster workers could save. Receiving is not in it."""
+        receiving, starving = self._waits_s[True], self._waits_s[False]
+        steady_s = self.round_ends[-1][1] - self.round_ends[0][1]
+        if not steady_s:
+            return self.wait_s / self.round_ends[-1][1]
+        receive_s = statistics.fmean(receiving) if receiving else 0.0
+        return max(0.0, sum(starving) - receive_s * len(starving)) / steady_s
 
     def _end_round(self, samples: int, started: float) -> bool:
         """Note the round, and say whether the window is over. Only its edges wait for the GPU."""

@@ -89,7 +89,7 @@ class Tracer:
         fetcher = _create_fetcher(  # type: ignore[no-untyped-call]
             kind, source, auto_collation, lambda s: self.collate(collate_fn, s), drop_last
         )
-        return fetcher if self.worker is None else _CpuAccounting(fetcher, self._words)
+        return fetcher if self.worker is None else _Accounting(fetcher, self._words)
 
     def read(self, indices: Sequence[Any]) -> Any:
         """Return the samples at ``indices``."""
@@ -229,13 +229,13 @@ class _TracedMap:
         return self.tracer.read_one(index)
 
 
-class _CpuAccounting:
-    """Wraps a worker's fetcher to show how much CPU time native thread pools take."""
+class _Accounting:
+    """Wraps a worker's fetcher to count its batches, and the CPU time of native thread pools."""
 
     def __init__(self, fetcher: Any, words: memoryview) -> None:
         self._fetcher, self._words = fetcher, words
         self._has_pool = False
-        self._fetches = 0
+        words[layout.DELIVERED] = 0
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._fetcher, name)
@@ -244,8 +244,9 @@ class _CpuAccounting:
         own_ns, process_ns = time.thread_time_ns(), time.process_time_ns()
         batch = self._fetcher.fetch(indices)
         own_ns, process_ns = time.thread_time_ns() - own_ns, time.process_time_ns() - process_ns
-        self._fetches += 1
-        if not self._has_pool and self._fetches.bit_count() == 1:  # look ever more rarely
+        self._words[layout.DELIVERED] += 1
+        is_time_to_look = self._words[layout.DELIVERED].bit_count() == 1  # ever more rarely
+        if is_time_to_look and not self._has_pool:
             self._has_pool = _native_thread_count() > 0
         self._words[layout.OWN_CPU_NS] += own_ns
         if self._has_pool:

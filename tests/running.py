@@ -1,0 +1,116 @@
+"""Running the real command, and proving that it leaves no process behind."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+ROOT = Path(__file__).parents[1]
+LAB = ROOT / "tests" / "lab"
+TOKEN = "DLTUNE_TEST_RUN"
+SMALL_SHM = [
+    *("unshare", "-Urm", "sh", "-c"),
+    *('mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "-"),
+]
+FEW_DESCRIPTORS = ["prlimit", "--nofile=1024"]
+
+
+def require(prefix):
+    """Skip where this machine cannot impose the limit."""
+    try:
+        subprocess.run([*prefix, "true"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip(f"{prefix[0]} is not allowed here")
+
+
+@dataclass
+class Result:
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def record(self):
+        return json.loads(self.stdout)
+
+    def findings(self, *codes):
+        return [f for f in self.record["findings"] if not codes or f["code"] in codes]
+
+    @property
+    def errors(self):
+        return [finding for finding in self.findings() if finding["severity"] == "error"]
+
+    def __repr__(self):
+        return f"exit {self.status}\n{self.stderr}"
+
+
+class Run:
+    def __init__(self, folder, *arguments, prefix=(), env=None, program=("-m", "autotune")):
+        if prefix:
+            require(prefix)
+        self.token = uuid.uuid4().hex
+        inherited = {k: v for k, v in os.environ.items() if k != "GITHUB_STEP_SUMMARY"}
+        ours = {TOKEN: self.token, "PYTHONPATH": f"{LAB}:{ROOT}", "XDG_CACHE_HOME": str(folder / "cache")}
+        self.process = subprocess.Popen(
+            [*prefix, sys.executable, *program, *map(str, arguments)],
+            cwd=folder,
+            env=inherited | ours | (env or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def processes(self):
+        found = psutil.process_iter(["environ"])
+        return [p for p in found if (p.info["environ"] or {}).get(TOKEN) == self.token]
+
+    def wait_for_line(self, text):
+        seen = []
+        for line in self.process.stderr:
+            seen.append(line)
+            if text in line:
+                return
+        pytest.fail(f"never printed {text!r}:\n{''.join(seen)}")
+
+    def finish(self, grace_s=0):
+        try:
+            stdout, stderr = self.process.communicate(timeout=600)
+        finally:
+            self.process.kill()
+        wait_until(lambda: not self.processes(), grace_s)
+        assert 'autotune/cli.py"' not in stderr, stderr
+        return Result(self.process.returncode, stdout, stderr)
+
+
+def wait_until(condition, limit_s=120):
+    deadline = time.monotonic() + limit_s
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+
+
+def dltune(folder, *arguments, **options):
+    return Run(folder, *arguments, **options).finish()
+
+
+def write_config(folder, target, job=None, **loader):
+    """By default: batch size 16, and two forked workers that do not persist."""
+    dataloader = {"batch_size": 16, "num_workers": 2} | loader
+    if dataloader["num_workers"]:
+        dataloader.setdefault("multiprocessing_context", "fork")
+    config = {"dataloader": dataloader, "job": {"target": target, "device": "cpu", **(job or {})}}
+    (folder / "dltune.yaml").write_text(yaml.safe_dump(config))
+
+
+def source_at(location):
+    file, _, line = location.rpartition(":")
+    return Path(file).read_text().splitlines()[int(line) - 1].strip()

@@ -1,0 +1,214 @@
+"""Each kind of fault, for both commands, with real processes and real limits.
+
+`make faults` runs every row. `make test` runs the rows marked `quick`.
+"""
+
+from dataclasses import dataclass, field
+
+import pytest
+from running import FEW_DESCRIPTORS, SMALL_SHM, dltune, source_at, write_config
+
+PERSISTENT = {"persistent_workers": True}
+IMPATIENT = {"hang_timeout": "4s"}
+
+
+def anything(record):
+    return True
+
+
+def workers(record):
+    return record["dataloader"]["num_workers"]
+
+
+def no_workers(record):
+    return workers(record) == 0
+
+
+def at_most_one_worker(record):
+    return workers(record) <= 1
+
+
+def not_forked(record):
+    return no_workers(record) or record["dataloader"].get("multiprocessing_context") == "spawn"
+
+
+def not_persistent(record):
+    return not record["dataloader"]["persistent_workers"]
+
+
+def not_forked_anew(record):
+    return not_forked(record) or not not_persistent(record)
+
+
+def restarts_workers(record):
+    return workers(record) > 0 and not_persistent(record)
+
+
+def capped_or_no_workers(record):
+    return no_workers(record) or record["env"].get("OPENBLAS_NUM_THREADS") == "1"
+
+
+def under_the_limit(record):
+    return record["measured"]["peak_host_bytes"] <= record["limits"]["host_bytes"]
+
+
+def fits_small_shm(record):
+    loader = record["dataloader"]
+    queued = workers(record) * (loader["prefetch_factor"] or 0)
+    return no_workers(record) or (queued + 2) * loader["batch_size"] * 3 <= 64
+
+
+def reports_repeats(record):
+    return "repeated-randomness" in [finding["code"] for finding in record["findings"]]
+
+
+def drops_last(record):
+    return record["dataloader"]["drop_last"] and "last batch" in record["reasons"]["drop_last"]
+
+
+@dataclass
+class Row:
+    target: str
+    codes: tuple = ()  # what check finds: any one of these
+    pick: object = anything  # what profile's answer must satisfy; None if it must exit 1
+    severity: str = "error"
+    known: dict = field(default_factory=dict)
+    line: str = ""  # on the line that the finding points to
+    says: str = ""
+    loader: dict = field(default_factory=dict)
+    job: dict = field(default_factory=dict)
+    prefix: tuple = ()
+    quick: tuple = ()
+
+    @property
+    def name(self):
+        extras = [*self.job.get("args", {}).values(), self.job.get("start_method")]
+        return "-".join([self.target.partition(":")[2], *filter(None, extras)])
+
+
+def slow(fault, codes, pick, job=None, **rest):
+    job = {"args": {"fault": fault}, **(job or {})}
+    return Row("variations:SlowToFeed", codes, pick, job=job, **rest)
+
+
+CHECK, PROFILE, BOTH = ("check",), ("profile",), ("check", "profile")
+TWO_GIB, AT_400, AT_500 = {"max_memory": "2GiB"}, {"index": 400}, {"index": 500}
+HANG, DEATH, BAD_SAMPLE = ("hang",), ("worker-death",), ("sample-error",)
+MEMORY, GROWTH, WRONG = ("host-memory", "growth"), ("growth",), ("wrong-data",)
+REPEATS = ("repeated-randomness",)
+
+# fmt: off
+ROWS = [
+    Row("faults:Healthy", loader=PERSISTENT, job=TWO_GIB),
+    Row("faults:ShardedStream", loader=PERSISTENT, job=TWO_GIB, quick=CHECK),
+    Row("faults:BoundedCache", loader=PERSISTENT, job=TWO_GIB, quick=CHECK),
+    Row("faults:LockHeldAtFork", HANG, not_forked, line="with self.lock", quick=PROFILE),
+    Row("faults:OpenMPAfterFork", HANG, not_forked, line="self.table.exp()"),
+    Row("faults:LockHeldFromThirdEpoch", HANG, not_forked_anew, known={"epoch": 3}),
+    Row("faults:UnpicklableSample", HANG, no_workers, says="cannot pickle 'generator'", quick=CHECK),
+    Row("faults:EndlessRetry", HANG, None, known=AT_400, says="spinning", job=IMPATIENT, quick=CHECK),
+    Row("faults:PromptLeftIn", HANG + BAD_SAMPLE, None, known=AT_400, line="input("),
+    Row("faults:DecoderSegfault", DEATH, None, known=AT_400, says="SIGSEGV", line="string_at", quick=BOTH),
+    Row("faults:ExitOnBadSample", DEATH, None, known=AT_400, says="status 0", line="sys.exit", quick=CHECK),
+    Row("faults:TruncatedImage", BAD_SAMPLE, None, known=AT_500, line="image.load()"),
+    Row("faults:RareGrayscale", BAD_SAMPLE, None, known=AT_500, says="(1, 32, 32)", quick=BOTH),
+    Row("faults:SampleRequiresGrad", BAD_SAMPLE, no_workers, says="requires grad"),
+    Row("faults:BlasOversubscription", ("oversubscription",), capped_or_no_workers, "warning", quick=CHECK),
+    Row("faults:LargeSamples", ("shared-memory",), fits_small_shm, prefix=SMALL_SHM, quick=BOTH),
+    Row("faults:ManyTensorsPerSample", ("open-files",), loader={"prefetch_factor": 8}, prefix=FEW_DESCRIPTORS, quick=CHECK),
+    Row("faults:LeakPerSample", GROWTH, restarts_workers, says="in epoch 1", loader=PERSISTENT, job=TWO_GIB, quick=BOTH),
+    Row("faults:CopyOnRead", MEMORY, under_the_limit, job={"max_memory": "850MiB"}),
+    Row("faults:HeavyWorkerState", MEMORY, under_the_limit, job={"max_memory": "1000MiB"}),
+    Row("faults:RareHugeSample", MEMORY, None, job={"max_memory": "1GiB"}, quick=CHECK),
+    Row("faults:SharedFileOffset", WRONG, at_most_one_worker, quick=BOTH),
+    Row("faults:UnshardedStream", WRONG, at_most_one_worker, quick=CHECK),
+    Row("faults:ClonedGenerator", REPEATS, reports_repeats, "warning", quick=BOTH),
+    Row("faults:StaleEpoch", ("stale-epoch",), not_persistent, loader=PERSISTENT, quick=CHECK),
+    Row("faults:LambdaTransform", ("not-picklable",), severity="info", says="transform", quick=CHECK),
+    Row("faults:LambdaTransform", ("not-picklable",), no_workers, loader={"multiprocessing_context": "spawn"}, job={"start_method": "spawn"}),
+    Row("faults:LastBatchOfOne", ("last-batch",), drops_last, job={"model": "variations:batch_norm", "batch_size": 16}, quick=BOTH),
+    # The same faults where workers are worth having.
+    slow("LockHeldAtFork", HANG, not_forked),
+    slow("LockHeldFromThirdEpoch", HANG, not_forked_anew),
+    slow("UnpicklableSample", HANG, no_workers),
+    slow("SampleRequiresGrad", BAD_SAMPLE, no_workers),
+    slow("DecoderSegfault", DEATH, None, known=AT_400),
+    slow("StaleEpoch", ("stale-epoch",), restarts_workers, loader=PERSISTENT),
+    slow("LeakPerSample", GROWTH, restarts_workers, TWO_GIB, loader=PERSISTENT),
+    slow("HeavyWorkerState", MEMORY, under_the_limit, {"max_memory": "1000MiB"}),
+    slow("CopyOnRead", MEMORY, under_the_limit, {"max_memory": "850MiB"}),
+    # Other faults of the same kinds.
+    Row("variations:AugmentedUnshardedStream", WRONG, at_most_one_worker, job={"steps_per_epoch": 50}),
+    Row("variations:StreamThatDrops", WRONG, at_most_one_worker, says="drop"),
+    Row("variations:ClonedAugmentation", REPEATS, reports_repeats, "warning"),
+    Row("variations:LeaksDescriptors", GROWTH, restarts_workers, says="descriptors", loader=PERSISTENT, prefix=FEW_DESCRIPTORS),
+    Row("variations:CachesEverything", GROWTH, None, known={"epoch": 1}, says="cache", job=TWO_GIB),
+    Row("variations:SleepsForever", HANG, None, known=AT_400, says="blocked", job=IMPATIENT),
+    Row("variations:HardExit", DEATH, None, known=AT_400, says="status 0"),
+    Row("variations:OneBadLabel", ("model-error",), None, job={"model": "variations:linear"}, quick=CHECK),
+    Row("variations:BulkReads", BAD_SAMPLE, None, known=AT_500),
+    Row("variations:split_with_segfault", DEATH, None, known={"index": 300}),
+    # Healthy datasets that look like them.
+    Row("variations:HonestAugmentation", quick=CHECK),
+    Row("variations:RareOwnAugmentation"),
+    Row("variations:SeededByWorker"),
+    Row("variations:SharedEpoch", loader=PERSISTENT),
+    Row("variations:RecentlyRead", loader=PERSISTENT, job=TWO_GIB),
+    Row("variations:OneSlowSample"),
+    Row("variations:MappedFile", job={"max_memory": "900MiB"}),
+    Row("variations:NoiseStream"),
+    Row("variations:ConstantStream"),
+    Row("variations:NeedsAWorker", pick=workers),
+]
+# fmt: on
+
+
+def rows_for(command):
+    return [
+        pytest.param(row, id=row.name, marks=[] if command in row.quick else [pytest.mark.faults])
+        for row in ROWS
+    ]
+
+
+def assert_names_the_cause(row, finding):
+    assert {key: finding.get(key) for key in row.known} == row.known
+    assert finding["remedy"]
+    if row.line:
+        assert row.line in source_at(finding["location"])
+
+
+@pytest.mark.parametrize("row", rows_for("check"))
+def test_check(tmp_path, row):
+    write_config(tmp_path, row.target, row.job, **row.loader)
+    before = (tmp_path / "dltune.yaml").read_bytes()
+
+    result = dltune(tmp_path, "check", "--json", prefix=row.prefix)
+
+    assert result.status == int(bool(row.codes) and row.severity == "error"), result
+    assert (tmp_path / "dltune.yaml").read_bytes() == before
+    if not row.codes:
+        assert [f for f in result.findings() if f["severity"] != "info"] == []
+        assert result.record["coverage"]["share"] == 1
+        return
+    found = [f for f in result.findings(*row.codes) if f["severity"] == row.severity]
+    assert found, result
+    assert row.says in found[0]["message"]
+    assert_names_the_cause(row, found[0])
+
+
+@pytest.mark.parametrize("row", rows_for("profile"))
+def test_profile(tmp_path, row):
+    write_config(tmp_path, row.target, row.job)
+    options = ("--config", "dltune.yaml", "-o", "tuned.yaml", "--json")
+
+    result = dltune(tmp_path, "profile", *options, prefix=row.prefix)
+
+    assert result.status == int(row.pick is None), result
+    assert (tmp_path / "tuned.yaml").exists() == (row.pick is not None)
+    if row.pick is None:
+        assert result.errors[0]["code"] in row.codes, result
+        assert_names_the_cause(row, result.errors[0])
+        assert (tmp_path / "tuned.failed.json").read_text() == result.stdout
+    else:
+        assert not result.errors
+        assert row.pick(result.record), result
