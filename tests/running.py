@@ -58,7 +58,11 @@ class Run:
             require(prefix)
         self.token = uuid.uuid4().hex
         inherited = {k: v for k, v in os.environ.items() if k != "GITHUB_STEP_SUMMARY"}
-        ours = {TOKEN: self.token, "PYTHONPATH": f"{LAB}:{ROOT}", "XDG_CACHE_HOME": str(folder / "cache")}
+        ours = {
+            TOKEN: self.token,
+            "PYTHONPATH": f"{LAB}:{ROOT}",
+            "XDG_CACHE_HOME": str(folder / "cache"),
+        }
         self.process = subprocess.Popen(
             [*prefix, sys.executable, *program, *map(str, arguments)],
             cwd=folder,

@@ -1,0 +1,192 @@
+"""`dltune check` as a gate, and the four reports that this project comes from."""
+
+import pytest
+import yaml
+from running import dltune, source_at, write_config
+
+REPORTED = """
+import os, sys, threading, time
+import numpy as np
+import torch
+from faults import Healthy, HeavyWorkerState
+
+class LoggerLockInEpoch17(Healthy):
+    def __init__(self):
+        self.lock, self.epoch = threading.Lock(), 0
+        os.register_at_fork(before=self.log_if_due, after_in_parent=self.finish_logging)
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def log_if_due(self):
+        if self.epoch == 16:
+            self.lock.acquire()
+
+    def finish_logging(self):
+        if self.lock.locked():
+            self.lock.release()
+
+    def __getitem__(self, index):
+        with self.lock:
+            return super().__getitem__(index)
+
+class ThreadsPileUp(Healthy):
+    "Each read leaves a thread behind, with its buffer."
+
+    def __getitem__(self, index):
+        if index % 4 == 0:
+            buffer = np.ones(1 << 20, np.uint8)
+            threading.Thread(target=lambda: (time.sleep(3600), buffer), daemon=True).start()
+        return super().__getitem__(index)
+
+class WaitsForAKey(Healthy):
+    def __getitem__(self, index):
+        if index == 300:
+            sys.stdin.readline()
+        return super().__getitem__(index)
+
+class Jittery(Healthy):
+    size = 100_000
+
+    def __getitem__(self, index):
+        time.sleep(0.02 if time.monotonic() % 1.4 < 0.7 else 0.001)
+        return super().__getitem__(index % 512)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "reported.py").write_text(REPORTED)
+    return tmp_path
+
+
+def add_to_config(folder, **blocks):
+    with (folder / "dltune.yaml").open("a") as file:
+        file.write(yaml.safe_dump(blocks))
+
+
+def test_report_of_a_hang_in_epoch_17_with_the_gpu_idle(folder):
+    write_config(folder, "reported:LoggerLockInEpoch17")
+
+    result = dltune(folder, "check", "--json", "--budget", "3m")
+
+    (finding,) = result.errors
+    assert (result.status, finding["code"], finding["epoch"]) == (1, "hang", 17)
+    assert source_at(finding["location"]) == "with self.lock:"
+    assert "spawn" in finding["remedy"]
+
+
+def test_report_of_a_hang_in_epoch_12_with_a_huge_load_average(folder):
+    """The machine thrashes once memory is gone. Here that is 12 epochs of 128 MiB away."""
+    write_config(folder, "reported:ThreadsPileUp", {"max_memory": "2GiB"}, persistent_workers=True)
+
+    result = dltune(folder, "check", "--json")
+
+    (finding,) = result.errors
+    assert (result.status, finding["code"]) == (1, "growth")
+    assert 9 <= finding["epoch"] <= 15
+    assert result.record["measured"]["peak_host_bytes"] < 1.5 * 2**30
+
+
+def test_report_of_a_stall_until_a_key_is_pressed(folder):
+    write_config(folder, "reported:WaitsForAKey", num_workers=0)
+
+    (finding,) = dltune(folder, "check", "--json").errors
+
+    assert (finding["code"], finding["index"]) == ("hang", 300)
+    assert "waiting for input" in finding["message"]
+    assert source_at(finding["location"]) == "sys.stdin.readline()"
+
+
+def test_report_of_a_beginner_whose_workers_die_and_who_then_runs_out_of_memory(folder):
+    job = {"model": "workloads:StandIn", "model_args": {"capacity": 100}, "max_memory": "1300MiB"}
+    write_config(folder, "faults:HeavyWorkerState", job, batch_size=128, num_workers=4)
+
+    with_workers = dltune(folder, "check", "--json", "--batch-size", 64)
+    without = dltune(folder, "check", "--json", "--num-workers", 0)
+    tuned = dltune(folder, "profile", "--config", "dltune.yaml", "--json")
+
+    assert [finding["code"] for finding in with_workers.errors] == ["host-memory"]
+    assert [finding["code"] for finding in without.errors] == ["device-memory"]
+    assert tuned.status == 0, tuned
+    assert dltune(folder, "check").status == 0
+
+
+def test_full_lists_every_bad_sample(tmp_path):
+    write_config(tmp_path, "variations:ManyBadSamples")
+
+    result = dltune(tmp_path, "check", "--full", "--json")
+
+    found = {finding["index"]: finding["code"] for finding in result.errors}
+    assert found == {**dict.fromkeys([3, 100, 200, 511], "sample-error"), 300: "worker-death"}
+    assert result.record["coverage"]["share"] == 1
+
+
+def test_a_large_dataset_is_covered_in_part_and_says_so(tmp_path):
+    write_config(tmp_path, "variations:Huge", {"args": {"size": 10_000_000}})
+
+    result = dltune(tmp_path, "check", "--json", "--budget", "15s")
+
+    covered = result.record["coverage"]
+    assert result.status == 0, result
+    assert covered["share"] == pytest.approx(covered["samples_read"] / 10_000_000, abs=1e-6)
+    assert 0 < covered["share"] < 0.1 and covered["epoch_starts"] >= 3
+    assert "of 10,000,000" in result.stderr
+
+
+@pytest.mark.parametrize(("recorded", "codes"), [(1e7, ["slowdown"]), (1.0, [])])
+def test_max_slowdown(tmp_path, recorded, codes):
+    write_config(tmp_path, "faults:Healthy", {"epochs": 3}, num_workers=0)
+    add_to_config(tmp_path, measured={"samples_per_s": recorded})
+
+    result = dltune(tmp_path, "check", "--json", "--max-slowdown", "20%")
+
+    assert [finding["code"] for finding in result.errors] == codes
+    assert result.status == len(codes)
+
+
+def test_unstable_timing_is_called_noisy(folder):
+    write_config(folder, "reported:Jittery", {"epochs": 1, "steps_per_epoch": 1000}, num_workers=0)
+    add_to_config(folder, measured={"samples_per_s": 1.0})
+
+    result = dltune(folder, "check", "--json", "--max-slowdown", "20%", "--budget", "25s")
+
+    assert (result.status, len(result.findings("noisy"))) == (0, 1), result
+
+
+def test_another_machine_warns_fails_under_strict_and_reaches_the_step_summary(tmp_path):
+    write_config(tmp_path, "faults:Healthy", {"epochs": 3})
+    add_to_config(tmp_path, machine={"device": "<b>H100</b>", "usable_cpus": 4096})
+    summary = tmp_path / "summary.md"
+    summary.write_text("an earlier step\n")
+
+    lenient = dltune(tmp_path, "check", "--json")
+    strict = dltune(tmp_path, "check", "--strict", env={"GITHUB_STEP_SUMMARY": str(summary)})
+
+    assert (lenient.status, strict.status) == (0, 1)
+    assert "usable CPUs from 4096" in lenient.findings("machine-changed")[0]["message"]
+    text = summary.read_text()
+    assert text.startswith("an earlier step\n\n## ❌ dltune check: Check failed")
+    assert "&lt;b&gt;H100" in text
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments", "says"),
+    [
+        (None, [], "Cannot read dltune.yaml"),
+        ("job: {target: a:b}", [], "no dataloader block"),
+        ("dataloader: {batch_size: 1}", [], "no target"),
+        ("{job: {target: a:b}, dataloader: {batch_size: 1}}", ["--max-slowdown", "5%"], "lacks"),
+        (
+            "{job: {target: a:b}, dataloader: {batch_size: 1}}",
+            ["--batch-size", "1..4"],
+            "one value",
+        ),
+    ],
+)
+def test_a_file_that_cannot_be_checked(tmp_path, text, arguments, says):
+    if text:
+        (tmp_path / "dltune.yaml").write_text(text)
+    result = dltune(tmp_path, "check", *arguments)
+    assert result.status == 2
+    assert says in result.stderr
