@@ -10,7 +10,7 @@ $(VENV)/.demo: pyproject.toml
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.demo
-	$(BIN)/python -m pip install --quiet --editable '.[vision,dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[vision,timm,hf,lightning,dev]'
 	touch $@
 
 demo: $(VENV)/.demo

@@ -8,21 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from autotune.config import Config, load
+from autotune.decide import scripts
 from autotune.errors import UsageError
 from autotune.events import Listener
 from autotune.job import Job
+from autotune.measure.cluster import Follower
+from autotune.measure.rendezvous import placed
 from autotune.outputs import Outputs
+from autotune.placeholders import LOADER_KNOBS
 from autotune.records import Record
 from autotune.schema import validate
 from autotune.units import parse_share
-
-_LOADER_OPTIONS = (
-    "batch_size",
-    "num_workers",
-    "prefetch_factor",
-    "pin_memory",
-    "persistent_workers",
-)
 
 
 def profile(
@@ -58,20 +54,23 @@ def check(
 
 
 def profile_job(config: Path | None, options: Mapping[str, Any]) -> Job:
-    job = (load(config).job if config else Job()).with_options(options)
-    _require_target(job)
-    return job
+    return _runnable((load(config).job if config else Job()).with_options(options))
 
 
-def _require_target(job: Job) -> None:
-    if not job.target:
+def _runnable(job: Job) -> Job:
+    if not (job.target or job.command):
         raise UsageError(
             "There is nothing to run: no target is named.",
             "Give one, as in `dltune profile mymodule:MyDataset`, or set job.target in the file.",
         )
+    if job.command:
+        scripts.require_usable_command(job)
+    return placed(scripts.with_expected_ranks(job), os.environ)
 
 
 def run_profile(job: Job, output: Path | None, resume: bool, listener: Listener) -> Record:
+    if job.node_rank:
+        return Follower(job).follow()
     outputs = Outputs(output) if output else None
     if outputs:
         outputs.require_writable()
@@ -100,8 +99,9 @@ def run_check(
     from autotune import checking
 
     config = load(path)
-    job = config.job.with_options(options)
-    _require_target(job)
+    job = _runnable(config.job.with_options(options))
+    if job.node_rank:
+        return Follower(job).follow().model_copy(update={"command": "check"})
     config = _with_loader_options(config, job, options)
     if not config.dataloader:
         raise UsageError(
@@ -123,9 +123,7 @@ def run_check(
 
 def _with_loader_options(config: Config, job: Job, options: Mapping[str, Any]) -> Config:
     """Let knobs given as options replace the file's, for this check only."""
-    changes = {
-        name: getattr(job, name) for name in _LOADER_OPTIONS if options.get(name) is not None
-    }
+    changes = {name: getattr(job, name) for name in LOADER_KNOBS if options.get(name) is not None}
     for name, knob in changes.items():
         changes[name] = getattr(knob, "fixed", knob)
         if changes[name] is None:

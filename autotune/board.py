@@ -33,6 +33,7 @@ class Phase(IntEnum):
     WAITING = 4  # the trainer, for a batch
     WARMING = 5  # a step that may compile or pick kernels
     STEPPING = 6
+    SYNCING = 7  # waiting for the other ranks to agree
 
 
 class Mode(IntEnum):

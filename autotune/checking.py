@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from autotune.config import Config
-from autotune.decide import rates, threads
+from autotune.decide import rates, scripts, threads
 from autotune.decide.machines import machine_changed
 from autotune.decide.rates import Estimate
 from autotune.errors import OutOfTime, UsageError
@@ -35,22 +36,14 @@ class Gate:
 
 
 def check(config: Config, job: Job, gate: Gate, listener: Listener) -> Record:
-    log = Logbook("check", listener)
     clock = Clock(job.budget, math.inf if gate.full else DEFAULT_BUDGET_S)
-    with Bench(job, clock, config.env) as bench:
-        status: Status = "ok"
-        try:
-            _Checking(bench, log, config, gate).run()
-        except Faulted as faulted:
-            log.find(faulted.fault.finding)
-        except OutOfTime:
-            status = "inconclusive"
-            log.notes.append("The budget ended before the check did. Give a larger --budget.")
-        record = log.record(bench, status)
-    failing = ("error", "warning") if gate.strict else ("error",)
-    if any(finding.severity in failing for finding in record.findings):
-        return record.model_copy(update={"status": "unsafe"})
-    return record
+    first = scripts.first_settings(job).but(**_stated(config)).with_env(config.env)
+    bench = Bench(job, clock, first)
+    return bench.conduct(_Checking(bench, Logbook("check", listener), config, gate).run)
+
+
+def _stated(config: Config) -> dict[str, Any]:
+    return {key: value for key, value in config.dataloader.items() if value is not None}
 
 
 class _Checking:
@@ -58,13 +51,29 @@ class _Checking:
         self._bench, self._log, self._config, self._gate = bench, log, config, gate
         self._trials = Trials(bench, log)
 
-    def run(self) -> None:
+    def run(self) -> Record:
+        status: Status = "ok"
+        try:
+            self._run_stages()
+        except Faulted as faulted:
+            self._log.find(faulted.fault.finding)
+        except OutOfTime:
+            status = "inconclusive"
+            self._log.notes.append("The budget ended before the check did. Give a larger --budget.")
+        record = self._log.record(self._bench, status)
+        failing = ("error", "warning") if self._gate.strict else ("error",)
+        if any(finding.severity in failing for finding in record.findings):
+            return record.model_copy(update={"status": "unsafe"})
+        return record
+
+    def _run_stages(self) -> None:
         bench, log, gate = self._bench, self._log, self._gate
         log.begin("rehearse", None)
         log.doing("importing torch, and building the dataset and model")
         settings = self._settings()
         log.settle_on(settings, bench.job.accumulation(settings.batch_size))
         log.find(machine_changed(self._config.machine, bench.machine))
+        bench.start_afresh(settings)
         on_cpu = bench.workload.device.kind == "cpu"
         allowance_s = _CPU_REHEARSAL_S if on_cpu else _ACCELERATOR_REHEARSAL_S
         if gate.uses_whole_budget:
@@ -86,7 +95,7 @@ class _Checking:
     def _settings(self) -> Settings:
         """Keys that the file leaves out are the loader's own, or else torch's defaults."""
         workload, job = self._bench.workload, self._bench.job
-        stated = {key: value for key, value in self._config.dataloader.items() if value is not None}
+        stated = _stated(self._config)
         if not workload.can_change_batch_size and stated.get("batch_size"):
             raise UsageError(
                 "This loader forms its own batches (batch_sampler or batch_size=None).",

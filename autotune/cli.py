@@ -13,9 +13,12 @@ from rich.console import Console
 
 from autotune import __version__, api
 from autotune.cli_options import job_keys, with_job_options
+from autotune.config import load
 from autotune.errors import UsageError
-from autotune.outputs import Outputs
-from autotune.records import Record, refusal_record
+from autotune.outputs import Outputs, require_writable, write_atomically
+from autotune.records import Record, load_record, refusal_record
+from autotune.report import exports
+from autotune.report.literal import one_line
 from autotune.report.markdown import markdown
 from autotune.report.progress import Progress
 from autotune.report.summary import print_refusal, print_summary
@@ -51,6 +54,7 @@ def _top_level(
 @app.command()
 @with_job_options
 def profile(
+    context: typer.Context,
     target: Annotated[
         str | None,
         typer.Argument(
@@ -67,19 +71,20 @@ def profile(
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Find the fastest safe settings, and write them to a config file."""
-    job = api.profile_job(config, {"target": target, **job_keys(options)})
+    """Find the fastest safe settings for TARGET, or for the training command after --."""
+    job = api.profile_job(config, {"target": target, "command": context.obj, **job_keys(options)})
     stages = ("probe", "predict", "search", "confirm", "rehearse")
     with Progress(_console(stderr=True), stages) as progress:
         record = api.run_profile(job, output, resume, progress)
     outputs = Outputs(output)
     written = [output, outputs.record] if record.status == "ok" else [outputs.failed_record]
-    _finish(record, as_json, output, written)
+    _finish(record, as_json, output, [] if job.node_rank else written)
 
 
 @app.command()
 @with_job_options
 def check(
+    context: typer.Context,
     config: Annotated[Path, typer.Argument(help="The settings to check.")] = DEFAULT_CONFIG,
     target: Annotated[str | None, typer.Option(help="Check with another dataset.")] = None,
     full: Annotated[
@@ -93,11 +98,51 @@ def check(
     **options: Any,
 ) -> None:
     """Rehearse a long run with a config's settings. This runs the code that the config names."""
-    overrides = {"target": target, **job_keys(options)}
+    overrides = {"target": target, "command": context.obj, **job_keys(options)}
     with Progress(_console(stderr=True), ("rehearse", "measure")) as progress:
         record = api.run_check(config, overrides, full, max_slowdown, strict, progress)
     _append_step_summary(record)
     _finish(record, as_json, config, [])
+
+
+@app.command()
+def export(
+    format_name: Annotated[
+        str, typer.Option("--format", help="python, args, env, hf or lightning.")
+    ],
+    config: Annotated[Path, typer.Argument(help="The settings to export.")] = DEFAULT_CONFIG,
+    renames: Annotated[
+        list[str] | None,
+        typer.Option("--map", metavar="SETTING=NAME", help="The other tool's name for a setting."),
+    ] = None,
+) -> None:
+    """Print the settings in another tool's words."""
+    exported = exports.export(load(config), format_name, renames or [])
+    for warning in exported.warnings:
+        _console(stderr=True).print(f"warning: {one_line(warning)}", soft_wrap=True)
+    sys.stdout.write(exported.text)
+
+
+@app.command()
+def report(
+    record: Annotated[Path, typer.Argument(help="A saved run.")] = Path("dltune.json"),
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .html or .md file.")] = Path(
+        "dltune.html"
+    ),
+) -> None:
+    """Turn a saved run into one HTML page that works offline, or into Markdown."""
+    suffix = output.suffix.lower()
+    if suffix not in (".html", ".htm", ".md"):
+        raise UsageError(f"Cannot tell the format of {output}.", "End its name in .html or .md.")
+    require_writable(output)
+    if suffix == ".md":
+        text = markdown(load_record(record))
+    else:
+        from autotune.report.html import html  # not before it is needed: plotting is slow to import
+
+        text = html(load_record(record))
+    write_atomically(output, text)
+    _console(stderr=True).print(f"Wrote {one_line(str(output))}.", soft_wrap=True)
 
 
 def _finish(record: Record, as_json: bool, config: Path, written: list[Path]) -> NoReturn:
@@ -123,9 +168,9 @@ def _stop(signal_number: int, frame: object) -> None:
     raise _Stopped(signal_number)
 
 
-def _run(arguments: list[str]) -> int:
+def _run(arguments: list[str], command: list[str] | None) -> int:
     try:
-        return int(app(arguments, prog_name="dltune", standalone_mode=False) or 0)
+        return int(app(arguments, prog_name="dltune", standalone_mode=False, obj=command) or 0)
     except Exception as error:
         if not hasattr(error, "format_message"):  # Typer's own errors, in any of its versions
             raise
@@ -139,14 +184,15 @@ def _command_names() -> list[str]:
 
 
 def main() -> NoReturn:
-    arguments = sys.argv[1:]
+    end = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
+    arguments, command = sys.argv[1:end], sys.argv[end + 1 :] or None
     is_check = arguments[:1] == ["check"]
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        sys.exit(_run(arguments))
+        sys.exit(_run(arguments, command))
     except UsageError as error:
         print_refusal(_console(stderr=True), error)
         record, status = refusal_record("check" if is_check else "profile", error), 2

@@ -13,6 +13,7 @@ from autotune.yaml_text import Document, typed
 
 CommandT = TypeVar("CommandT", bound=Callable[..., None])
 _CODE, _STEP, _KNOBS, _RUN = "Your code", "The real run's step", "Knobs", "The planned run"
+_SCRIPT, _RANKS = "Scripts, given after --", "Several GPUs and nodes, as in torchrun"
 
 
 def _option(flag: str, metavar: str, panel: str, text: str, kind: Any = str) -> tuple[str, Any]:
@@ -31,7 +32,9 @@ def _switch(name: str, panel: str, text: str) -> tuple[str, Any]:
 _JOB_OPTIONS = dict(
     [
         _option("--arg", "KEY=VALUE", _CODE, "An argument for TARGET. Repeatable.", list[str]),
-        _option("--model", "NAME", _CODE, "A torchvision name, or module:object."),
+        _option(
+            "--model", "NAME", _CODE, "A torchvision name, timm:NAME, hf:NAME or module:object."
+        ),
         _option("--model-arg", "KEY=VALUE", _CODE, "An argument for the model.", list[str]),
         _option("--step", "MODULE:FN", _CODE, "step(model, batch), returning the loss."),
         _option("--collate", "MODULE:FN", _CODE, "The collate function."),
@@ -52,6 +55,13 @@ _JOB_OPTIONS = dict(
         _option("--max-memory", "SIZE", _RUN, "Host memory the run may use, such as 8GiB."),
         _option("--budget", "TIME", _RUN, "Upper bound on this command, such as 5m."),
         _option("--hang-timeout", "TIME", _RUN, "Time without progress that is a hang."),
+        _option("--loader", "FILE:LINE", _SCRIPT, "Which of several training loaders to tune."),
+        _option("--allow-write", "PATH", _SCRIPT, "Let trials change this. Repeatable.", list[str]),
+        _switch("write-guard", _SCRIPT, "Keep trials from changing your files."),
+        _option("--nproc-per-node", "N", _RANKS, "Ranks on each node."),
+        _option("--nnodes", "N", _RANKS, "Nodes. Run the same command on each."),
+        _option("--node-rank", "N", _RANKS, "This node's number, from 0."),
+        _option("--rdzv-endpoint", "HOST:PORT", _RANKS, "Where node 0 listens."),
     ]
 )
 

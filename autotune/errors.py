@@ -23,7 +23,7 @@ class OutOfTime(Exception):
     """The budget ended."""
 
 
-def suggest(word: str, known: Iterable[str], otherwise: str) -> str:
+def suggest(word: str, known: Iterable[str], otherwise: str, cutoff: float = 0.6) -> str:
     """Return a remedy that names the nearest known word, if any is near."""
-    nearest = get_close_matches(word, list(known), n=1)
+    nearest = get_close_matches(word, list(known), n=1, cutoff=cutoff)
     return f"Did you mean '{nearest[0]}'?" if nearest else otherwise

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import astuple, dataclass, replace
-from typing import Literal
+from dataclasses import astuple, dataclass, field, replace
+from typing import Any, Generic, Literal
 
 from autotune.board import Slot
-from autotune.protocol import BadSample, Failed, Frame
+from autotune.protocol import BadSample, Failed, Fingerprint, Frame, ReplyT
 
 Stuck = Literal["deadlocked", "blocked", "spinning", "waiting for input", "dropped batch"]
 
@@ -74,11 +74,31 @@ class Failure:
 Cause = Stall | Death | OverMemory | Failure
 
 
+@dataclass
+class Answer(Generic[ReplyT]):
+    """The ranks' replies to a command, and what was seen while they worked on it."""
+
+    replies: list[ReplyT]  # by rank
+    marks: list[Usage] = field(default_factory=list)
+    peak: Usage = field(default_factory=Usage)
+    fingerprints: list[Fingerprint] = field(default_factory=list)
+    bad_samples: list[BadSample] = field(default_factory=list)
+    delivered_batches: int = 0  # in the last epoch, on every rank
+    trainer_reads: int = 0  # in the whole session
+
+    @property
+    def reply(self) -> ReplyT:
+        return self.replies[0]
+
+
+@dataclass(eq=False)
 class TrialFault(Exception):
     """A command ended without its reply."""
 
-    def __init__(self, cause: Cause, bad_samples: list[BadSample], output: str) -> None:
-        super().__init__(cause)
-        self.cause = cause
-        self.bad_samples = bad_samples
-        self.output = output  # the end of what the trial printed
+    cause: Cause
+    fatal_samples: list[BadSample]
+    output: str  # the end of what the trial printed
+    so_far: Answer[Any]
+
+    def __reduce__(self) -> tuple[type[TrialFault], tuple[Any, ...]]:
+        return TrialFault, (self.cause, self.fatal_samples, self.output, self.so_far)

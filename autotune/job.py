@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import shlex
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -19,12 +21,22 @@ from autotune.units import Knob, exact_duration, exact_size, parse_duration, par
 from autotune.yaml_text import KeyPath
 
 MAX_WORKERS = 1024
+_FOR_TARGETS_ONLY = (
+    *("target", "args", "model", "model_args", "step", "collate"),
+    *("device", "precision", "optimizer", "channels_last", "compile"),
+)
+_FOR_SCRIPTS_ONLY = ("loader", "allow_write", "write_guard")
+_FOR_ONE_LAUNCH = {"node_rank", "rdzv_endpoint"}
 _ALIASES = {"float32": "fp32", "32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
 def _word(value: object) -> str:
     word = str(value).strip().lower()
     return _ALIASES.get(word, word)
+
+
+def _words(command: object) -> object:
+    return shlex.split(command) if isinstance(command, str) else command
 
 
 def _not_a_boolean(value: object) -> object:
@@ -39,11 +51,16 @@ Positive = Annotated[int, BeforeValidator(_not_a_boolean), Field(ge=1)]
 StartMethod = Annotated[Literal["fork", "spawn", "forkserver"], Word]
 Choices = Annotated[Knob, PlainValidator(Knob.parse), PlainSerializer(Knob.plain)]
 Bytes = Annotated[int, PlainValidator(parse_size), PlainSerializer(exact_size)]
+Words = Annotated[list[str], BeforeValidator(_words), Field(min_length=1)]
+Paths = Annotated[
+    list[str], BeforeValidator(lambda paths: [paths] if isinstance(paths, str) else paths)
+]
 Seconds = Annotated[float, PlainValidator(parse_duration), PlainSerializer(exact_duration)]
 
 
 class Job(Model):
     target: str | None = None
+    command: Words | None = None
     args: dict[str, JsonValue] = Field(default_factory=dict)
     model: str | None = None
     model_args: dict[str, JsonValue] = Field(default_factory=dict)
@@ -66,6 +83,13 @@ class Job(Model):
     budget: Seconds | None = None
     hang_timeout: Seconds | None = None
     start_method: StartMethod | None = None
+    loader: str | None = None
+    allow_write: Paths = Field(default_factory=list)
+    write_guard: bool = True
+    nproc_per_node: Positive | None = None
+    nnodes: Positive = 1
+    node_rank: Whole | None = None
+    rdzv_endpoint: str | None = None
 
     model_config = Model.model_config | {"protected_namespaces": ()}
 
@@ -79,9 +103,25 @@ class Job(Model):
             raise BadKey("num_workers", f"that is too many. Use at most {MAX_WORKERS}")
         if self.num_workers and self.num_workers.high == 0:
             refuse_worker_settings(self, ("persistent_workers", "prefetch_factor"))
-        for name in ("step", "model_args"):
-            if getattr(self, name) and not self.model:
+        if self.node_rank is not None and self.node_rank >= self.nnodes > 1:
+            raise BadKey("node_rank", f"there are {self.nnodes} nodes. Count them from 0")
+        if (self.effective_batch_size or 0) % self.ranks:
+            problem = f"it cannot be split evenly among {self.ranks} ranks"
+            raise BadKey("effective_batch_size", f"{problem}. Use a multiple of {self.ranks}")
+        return self
+
+    @model_validator(mode="after")
+    def _one_mode(self) -> Job:
+        given = self.model_dump(exclude_defaults=True)
+        for name in given:
+            if self.command and name in _FOR_TARGETS_ONLY:
+                raise BadKey(name, "a script decides this itself. Drop it, or drop the command")
+            if self.target and name in _FOR_SCRIPTS_ONLY:
+                raise BadKey(name, "it applies only to a script. Drop it")
+            if name in ("step", "model_args") and not self.model:
                 raise BadKey(name, "it needs a model. Name one with --model")
+        if self.loader and not re.fullmatch(r".+:\d+", self.loader):
+            raise BadKey("loader", f"'{self.loader}' is not FILE:LINE. Write it like train.py:42")
         return self
 
     def with_options(self, options: Mapping[str, Any]) -> Job:
@@ -96,16 +136,18 @@ class Job(Model):
 
     def stored(self) -> dict[str, Any]:
         """Return what was asked, with the defaults that decide speed and memory spelt out."""
-        asked = {"precision", "optimizer", *self.model_dump(exclude_defaults=True)}
-        return self.model_dump(include=asked)
+        asked = set(self.model_dump(exclude_defaults=True)) - _FOR_ONE_LAUNCH
+        return self.model_dump(
+            include=asked if self.command else asked | {"precision", "optimizer"}
+        )
 
     @property
     def ranks_per_node(self) -> int:
-        return 1
+        return self.nproc_per_node or 1
 
     @property
     def ranks(self) -> int:
-        return 1
+        return self.ranks_per_node * self.nnodes
 
     def accumulation(self, batch_size: int | None) -> int:
         """Return how many batches make one optimizer step."""
@@ -121,4 +163,6 @@ def refuse_worker_settings(model: Model, names: tuple[str, ...]) -> None:
 
 
 def _option_name(path: KeyPath) -> str:
+    if path[0] in ("target", "command"):
+        return str(path[0]).upper()
     return "--" + str(path[0]).replace("_", "-").replace("args", "arg")

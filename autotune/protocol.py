@@ -14,7 +14,7 @@ from autotune.board import Mode, Phase
 from autotune.job import Job
 from autotune.settings import Settings
 
-ADDRESS_VARIABLE = "DLTUNE_ADDRESS"
+ADDRESS_VARIABLE, LAUNCH_VARIABLE = "DLTUNE_ADDRESS", "DLTUNE_LAUNCH"
 OVERRUN = 1.2  # an epoch may take this many times its max_s, if that completes it
 ReplyT = TypeVar("ReplyT")
 
@@ -30,6 +30,7 @@ class Command(Generic[ReplyT]):
 class Hello:
     pid: int
     rank: int | None  # None for the process that holds the imports and starts the ranks
+    ranks_on_node: int = 1
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,26 @@ class Launch:
     job: Job
     folder: Path
     import_paths: tuple[str, ...]  # the caller's, so that what it can import the trial can too
+    serial: int = 0  # keeps one launch's rendezvous apart from the next
+    script: ScriptFacts | None = None  # from an earlier launch
+
+
+@dataclass(frozen=True)
+class ScriptFacts:
+    """What the first launch of a script finds out, so that later ones need not."""
+
+    location: str  # where the training loader is built
+    loader_key: str
+    ordinal: int  # among the loaders with that key, in order of first use
+    device: str
+    batches_per_step: int  # fetched together, ahead of the steps that use them
+
+
+@dataclass(frozen=True)
+class ScriptEnded:
+    """The script left its training loop."""
+
+    steps: int
 
 
 @dataclass(frozen=True)
@@ -69,6 +90,8 @@ class Workload:
     can_change_batch_size: bool = True
     own_settings: Settings | None = None
     sampler_bytes: int = 0  # held by the real run's shuffling sampler, which trials do without
+    ranks: int = 1
+    script: ScriptFacts | None = None
     default_start_method: str = "fork"
     versions: dict[str, str] = field(default_factory=dict)
 
@@ -175,6 +198,7 @@ class EpochReport:
     steps: int
     complete: bool
     stepped_short_batch: bool
+    wait_share: float
     largest_batch_bytes: int
     pool_cpu_share: float
     device_bytes: int | None
@@ -278,3 +302,32 @@ class Refused:
     message: str
     remedy: str
     user_traceback: str
+
+
+# Between a node's supervisor and its coordinator
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    host: str
+    port: int
+    node: int
+    nodes: int
+    join_s: float
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Every node is there."""
+
+
+@dataclass(frozen=True)
+class Letter:
+    node: int  # the addressee on the way out, and the sender on the way in
+    content: bytes
+
+
+@dataclass(frozen=True)
+class NodeTrouble:
+    message: str
+    remedy: str

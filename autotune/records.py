@@ -37,6 +37,7 @@ Code = Literal[
     "machine-changed",
     "noisy",
     "throttled",
+    "straggler",
     "bad-input",
 ]
 _EXIT_CODES = {"ok": 0, "unsafe": 1, "error": 2, "inconclusive": 3}
@@ -134,9 +135,12 @@ class Record(Model):
     limits: Limits = Field(default_factory=Limits)
     epoch_samples: int | None = None
     shuffles: bool = False  # whether the trials shuffled a map-style dataset themselves
+    loader_location: str | None = None  # where a script builds its training loader
     baseline: dict[str, Any] = Field(default_factory=dict)
     reasons: dict[str, str] = Field(default_factory=dict)
     trials: list[Trial] = Field(default_factory=list)
+    # The model fed a ready batch, by batch size; null where that size ran out of memory.
+    step_ceilings: list[tuple[int, float | None]] = Field(default_factory=list)
     findings: list[Finding] = Field(default_factory=list)
     coverage: Coverage = Field(default_factory=Coverage)
     projected_host_bytes: list[tuple[int, int]] = Field(default_factory=list)  # (epoch, bytes)

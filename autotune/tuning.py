@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from autotune.decide import rates
+from autotune.decide import rates, scripts
 from autotune.decide.faults import Fault
 from autotune.decide.reasons import Reasons
 from autotune.decide.space import Space
@@ -38,31 +38,37 @@ _PROBE = TypeAdapter(Probe)
 
 
 def tune(job: Job, listener: Listener, journal: Path | None, resume: bool) -> Record:
-    log = Logbook("profile", listener)
-    with Bench(job, Clock(job.budget), env={}) as bench:
-        tuning = _Tuning(bench, log)
-        status: Status = "unsafe"
-        try:
-            status = tuning.run(journal, resume)
-        except (Unsafe, Faulted) as stopped:
-            log.find(stopped.fault.finding)
-        except OutOfTime:
-            status = "inconclusive"
-            log.notes.append(
-                "The budget ended before any settings were verified. "
-                "Run again with a larger --budget, and --resume to keep what was measured."
-            )
-        tuning.report_avoided(status)
-        return log.record(bench, status)
+    bench = Bench(job, Clock(job.budget), scripts.first_settings(job))
+    tuning = _Tuning(bench, Logbook("profile", listener))
+    return bench.conduct(lambda: tuning.run(journal, resume))
 
 
 class _Tuning:
     def __init__(self, bench: Bench, log: Logbook) -> None:
-        self._bench, self._log, self._job = bench, log, bench.job
+        self._bench, self._log = bench, log
         self._contest: Contest | None = None
         self._has_audited_workers = False
 
-    def run(self, journal: Path | None, resume: bool) -> Status:
+    @property
+    def _job(self) -> Job:
+        return self._bench.job
+
+    def run(self, journal: Path | None, resume: bool) -> Record:
+        status: Status = "unsafe"
+        try:
+            status = self._run_stages(journal, resume)
+        except (Unsafe, Faulted) as stopped:
+            self._log.find(stopped.fault.finding)
+        except OutOfTime:
+            status = "inconclusive"
+            self._log.notes.append(
+                "The budget ended before any settings were verified. "
+                "Run again with a larger --budget, and --resume to keep what was measured."
+            )
+        self._report_avoided(status)
+        return self._log.record(self._bench, status)
+
+    def _run_stages(self, journal: Path | None, resume: bool) -> Status:
         contest = self._prepare(journal, resume)
         while pick := self._find_winner(contest):
             self._log.begin("rehearse", self._rehearsal_s(pick))
@@ -73,7 +79,7 @@ class _Tuning:
                 verdict.enter_in(self._log)
                 self._describe(contest, pick)
                 return "ok"
-            self._log.other_fields["coverage"] = verdict.coverage
+            verdict.enter_usage_in(self._log)
             contest.learn(max(faults, key=lambda f: f.finding.code == "growth"), pick)
         if not contest.avoided:
             self._log.find(_nothing_fits(contest.space))
@@ -88,6 +94,7 @@ class _Tuning:
         if resume and not remembered:
             log.tell("There is nothing to resume, so the search starts from the beginning.")
         self._probe = _PROBE.validate_python(remembered) if remembered else probe(bench, log)
+        log.other_fields["step_ceilings"] = self._probe.ceilings
         bench.reads_need_a_worker = self._probe.reads_need_a_worker
         self._contest = contest = Contest(
             bench, log, search, self._first_space(), self._probe.step_uses_many_cores
@@ -110,6 +117,7 @@ class _Tuning:
             base=workload.own_settings or Settings(batch_size=None),
             batch_sizes=found.batch_sizes,
             any_batch_size=found.any_batch_size,
+            frozen_knobs=scripts.frozen_knobs(self._job),
             can_spawn=found.can_pickle,
             no_workers_fails=found.reads_need_a_worker,
         )
@@ -142,7 +150,7 @@ class _Tuning:
                 contest.space = replace(
                     contest.space, model=replace(contest.space.model, shards=shards)
                 )
-            bench.start_afresh(space.base)
+            bench.retire()
 
     def _rehearsal_s(self, settings: Settings) -> float:
         on_cpu = self._bench.workload.device.kind == "cpu"
@@ -159,7 +167,7 @@ class _Tuning:
         reserve_s = min(1.3 * expected_s, 0.5 * clock.left_s)
         log.begin("search", min(clock.left_s, 2.2 * expected_s))
         with clock.keeping(reserve_s + 0.2 * (clock.left_s - reserve_s)):
-            if (own := bench.workload.own_settings) and own.num_workers:
+            if (own := contest.own) and own.num_workers:
                 contest.measure_baseline(own, as_contender=True)
             contest.search()
         log.begin("confirm", min(clock.left_s, 1.4 * expected_s))
@@ -175,11 +183,16 @@ class _Tuning:
 
     def _baseline(self, pick: Settings) -> Settings:
         defaults = Settings(pick.batch_size, drop_last=pick.drop_last, env=pick.env)
+        if frozen := scripts.frozen_knobs(self._job):
+            return defaults.but(**{name: getattr(pick, name) for name in frozen})
         return self._bench.workload.own_settings or defaults
 
     def _rehearse(self, contest: Contest, pick: Settings) -> Verdict:
         self._log.doing(f"a fresh process for {pick}")
-        self._bench.start_afresh(pick)
+        try:
+            self._bench.start_afresh(pick)
+        except Faulted as faulted:
+            return Verdict([faulted.fault])
         if not pick.num_workers:
             self._audit_workers(contest, pick)
         on_cpu = self._bench.workload.device.kind == "cpu"
@@ -250,7 +263,11 @@ class _Tuning:
         }
         own_size = workload.own_settings.batch_size if workload.own_settings else None
         was_chosen = len(space.batch_sizes) > 1 or (workload.has_step and not self._job.batch_size)
-        if was_chosen and pick.batch_size != own_size and not self._job.effective_batch_size:
+        if (
+            was_chosen
+            and (pick.batch_size != own_size or space.frozen_knobs)
+            and not self._job.effective_batch_size
+        ):
             log.notes.append(
                 f"The batch size of {pick.batch_size} was chosen for speed, and it affects how the "
                 "model converges. Fix it with --batch-size, or keep the optimizer's batch with "
@@ -263,7 +280,7 @@ class _Tuning:
             )
         log.find(rates.noisy(estimate))
 
-    def report_avoided(self, status: Status) -> None:
+    def _report_avoided(self, status: Status) -> None:
         """Report each kind of fault once: as a warning, unless it is why nothing was found."""
         avoided = self._contest.avoided if self._contest else []
         is_the_cause = status == "unsafe" and not self._log.has_errors

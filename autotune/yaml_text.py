@@ -20,7 +20,7 @@ KeyPath = tuple[str | int, ...]
 
 # Keys under these belong to the user's code, so their spelling is kept.
 _VERBATIM_BLOCKS = {"args", "model_args", "env", "versions"}
-_TEXT_BLOCKS = {"env", "command"}
+_TEXT_BLOCKS = {"env", "command", "allow_write"}
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _YAML_WORDS = {"yes": True, "on": True, "no": False, "off": False, "~": None, "": None}
 _STANDARD_TAG = "tag:yaml.org,2002:"

@@ -158,8 +158,15 @@ def test_stored_files_of_every_version_open_whole(name):
 def test_arguments_on_the_command_line_are_typed():
     pairs = ["n=3", "lr=1e-3", "on=true", "x=null", "l=[1, a]", "s=no", "id=007", "q='3'", "p=a=b"]
     assert job_keys({"arg": pairs})["args"] == {
-        **{"n": 3, "lr": 0.001, "on": True, "x": None, "l": [1, "a"]},
-        **{"s": "no", "id": "007", "q": "3", "p": "a=b"},
+        "n": 3,
+        "lr": 0.001,
+        "on": True,
+        "x": None,
+        "l": [1, "a"],
+        "s": "no",
+        "id": "007",
+        "q": "3",
+        "p": "a=b",
     }
 
 

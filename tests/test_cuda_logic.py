@@ -106,17 +106,13 @@ def test_a_gpu_at_its_power_cap_is_busy_not_throttled(monkeypatch):
 def test_throttling_is_reported_though_other_nvml_calls_are_unsupported(monkeypatch):
     monitor = fake_nvml(monkeypatch, 0x24)
     bench = SimpleNamespace(
-        **{
-            "job": Job(),
-            "gpu": monitor,
-            "has_started": True,
-            "clock": SimpleNamespace(elapsed_s=1),
-        },
-        **{
-            "workload": Workload(DeviceInfo("cuda", "Fake")),
-            "machine": Machine(),
-            "limits": Limits(),
-        },
+        job=Job(),
+        gpu=monitor,
+        workloads=[None],
+        clock=SimpleNamespace(elapsed_s=1),
+        workload=Workload(DeviceInfo("cuda", "Fake")),
+        machine=Machine(),
+        limits=Limits(),
     )
 
     (finding,) = Logbook("check", Notice).record(bench, "ok").findings

@@ -130,8 +130,11 @@ def test_fixed_knobs_are_obeyed_and_prints_stay_out_of_json(folder):
     result = dltune(folder, "profile", "mine.py:Chatty", *knobs, "--json", prefix=one_core)
 
     assert result.record["dataloader"] == {
-        **{"batch_size": 8, "num_workers": 1, "prefetch_factor": 3},
-        **{"persistent_workers": True, "pin_memory": False},
+        "batch_size": 8,
+        "num_workers": 1,
+        "prefetch_factor": 3,
+        "persistent_workers": True,
+        "pin_memory": False,
     }
     assert result.record["machine"]["usable_cpus"] == 1
 

@@ -131,8 +131,11 @@ def duplicating_readers(
     for left, right in combinations(sorted(keys, key=str), 2):
         shared = len(keys[left] & keys[right])
         if seeded:  # noise that a seed alone decides would look the same in any two workers
-            is_copy = _agree(streams[left], own, fields, _MIN_SAMPLES) and _agree(
-                streams[right], own, fields, _MIN_SAMPLES
+            starts_as_reference = left[0] != right[0] or _agree(
+                streams[left], own, fields, _MIN_SAMPLES
+            )
+            is_copy = starts_as_reference and _agree(
+                streams[left], streams[right], fields, _MIN_SAMPLES
             )
         else:
             is_copy = shared >= max(_MIN_SAMPLES, _DUPLICATED_SHARE * len(keys[left]))

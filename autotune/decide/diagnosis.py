@@ -63,8 +63,8 @@ class Circumstances:
 
 def diagnose(seen: TrialFault, when: Circumstances) -> Fault:
     doctor, cause = _Doctor(when, seen.output), seen.cause
-    if seen.bad_samples:
-        return doctor.bad_sample(seen.bad_samples[0])
+    if seen.fatal_samples:
+        return doctor.bad_sample(seen.fatal_samples[0])
     if isinstance(cause, Stall):
         return doctor.stall(cause)
     if isinstance(cause, Death):
@@ -76,6 +76,10 @@ def diagnose(seen: TrialFault, when: Circumstances) -> Fault:
 
 def diagnose_sample(note: BadSample, when: Circumstances) -> Fault:
     return _Doctor(when, "").bad_sample(note)
+
+
+def uneven_streams(rank: int, when: Circumstances) -> Fault:
+    return _Doctor(when, "").uneven_streams(rank)
 
 
 def _ending(status: int | None) -> str:
@@ -137,6 +141,7 @@ class _Doctor:
             Phase.STARTING: "while starting",
             Phase.WAITING: "while waiting for a batch",
             Phase.IDLE: "between batches",
+            Phase.SYNCING: "while waiting for the other ranks",
         }.get(slot.phase, "in the training step")
 
     @staticmethod
@@ -253,6 +258,8 @@ class _Doctor:
         failed, rank = failure.failed, failure.rank
         text, frames = failed.raised.text, failed.raised.frames
         error, in_step = _headline(text), failed.phase in _STEP_PHASES
+        if failed.uneven_ranks:
+            return self.uneven_streams(rank)
         resource = exhausted_resource(text if in_step else f"{text}\n{self._output}")
         if in_step and is_size_ceiling(text):
             resource = "device-memory"
@@ -274,6 +281,16 @@ class _Doctor:
         message = f"The loader raised {error}."
         finding = self._finding("sample-error", message, remedy, rank, frames, **known)
         return Fault(finding, Origin.WORKERS if workers else Origin.LOADING)
+
+    def uneven_streams(self, rank: int) -> Fault:
+        message = (
+            f"Rank {rank}'s stream ends before the others', "
+            "which would then wait for it in a collective forever."
+        )
+        remedy = "Give every rank the same number of batches, or stop all at --steps-per-epoch."
+        has_workers = bool(self._when.settings and self._when.settings.num_workers)
+        origin = Origin.WORKERS if has_workers else Origin.TRAINER
+        return Fault(self._finding("hang", message, remedy, rank), origin)
 
     def _step_failure(self, failure: Failure, error: str) -> Fault:
         failed, rank = failure.failed, failure.rank

@@ -26,6 +26,7 @@ _FLOORS = {
 }
 _SEGMENTS = 4
 _MIN_SEGMENTS = 3
+POINTS_FOR_A_TREND = _MIN_SEGMENTS + 2  # the first is warm-up
 _NOTABLE_COPY_BYTES = 64 * MIB
 _FAR_EPOCH = 1_000_000
 _REMEDIES: dict[Kind, str] = {
@@ -42,7 +43,7 @@ _REMEDIES: dict[Kind, str] = {
 def steady_slope(points: Sequence[tuple[float, float]], floor: float) -> float:
     """Return the slope if the points keep rising to the end, and otherwise 0."""
     distinct = list(dict(points).items())
-    if len(distinct) > _MIN_SEGMENTS + 1:
+    if len(distinct) >= POINTS_FOR_A_TREND:
         distinct = distinct[max(1, len(distinct) // 5) :]  # warm-up
     segments = min(_SEGMENTS, len(distinct) - 1)
     if segments < _MIN_SEGMENTS:
@@ -77,6 +78,8 @@ class Readings:
     epoch_ends: dict[int, Usage] = field(default_factory=dict)  # the same samples every epoch
     fresh: list[Usage] = field(default_factory=list)  # one long epoch of unread samples
     repeated: list[Usage] = field(default_factory=list)  # one long epoch of the same few
+    short_epoch_reads: int = 1
+    long_epoch_reads: int = 1
 
     def trends(self) -> list[Trend]:
         return [trend for resource in _FLOORS if (trend := self._trend(resource))]
@@ -90,6 +93,8 @@ class Readings:
         fresh = self._per_read(self.fresh, resource)
         if repeated := self._per_read(self.repeated, resource):
             return Trend(resource, "leak", repeated)
+        if per_epoch and not fresh and self._long_epoch_kept_pace(resource, per_epoch):
+            return Trend(resource, "leak", per_epoch / self.short_epoch_reads)
         if per_epoch and not self._levelled_off(resource, fresh):
             return Trend(resource, "leak" if fresh else "leak per epoch", fresh or per_epoch)
         if not fresh:
@@ -100,6 +105,14 @@ class Readings:
             last.reads - first.reads
         )
         return Trend(resource, "copy-on-read" if is_copy else "cache", fresh)
+
+    def _long_epoch_kept_pace(self, resource: str, per_epoch: float) -> bool:
+        """Queues that hold most of an epoch leave no slope to see in it, only its total rise."""
+        if not self.fresh or len({mark.reads for mark in self.fresh}) >= POINTS_FOR_A_TREND:
+            return False
+        before = getattr(self.epoch_ends[max(self.epoch_ends)], resource)
+        expected = per_epoch * self.long_epoch_reads / self.short_epoch_reads
+        return bool(getattr(self.fresh[-1], resource) - before > 0.7 * expected)
 
     def _levelled_off(self, resource: str, fresh_slope: float) -> bool:
         """A buffer that filled during the short epochs shows as a rise early in the long one."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from autotune import placeholders
 from autotune.decide.costs import along
 from autotune.job import Job
 from autotune.protocol import StepCost, Workload
@@ -30,7 +31,7 @@ def allowed_sizes(job: Job, workload: Workload) -> list[int]:
     if job.batch_size:
         sizes = job.batch_size.among(_USUAL_SIZES)
         return [n for n in sizes if n <= (workload.length or n)] or sizes[:1]
-    if own and own.batch_size:
+    if own and own.batch_size and "batch_size" not in placeholders.knobs(job.command):
         return [own.batch_size]
     if not workload.has_step:
         return [DEFAULT_BATCH_SIZE]

@@ -52,7 +52,7 @@ class Reasons:
         if job.batch_size and job.batch_size.fixed:
             return _AS_ASKED
         if not (job.batch_size or job.effective_batch_size):
-            if self._space.base.batch_size:
+            if self._space.base.batch_size and not self._space.frozen_knobs:
                 return "your own, kept because it affects convergence"
             if not self._model.steps:
                 return "the default, with no model to judge by"

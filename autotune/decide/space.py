@@ -15,7 +15,7 @@ from autotune.records import Limits
 from autotune.settings import DEFAULT_PREFETCH, Settings
 
 _USUAL_WORKERS = [*range(9), 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 128, 192, 256]
-_USUAL_PREFETCH = [DEFAULT_PREFETCH, 4, 8]
+_DEEPER_PREFETCH = (4, 8)
 _MIN_WORKER_LIMIT, _WORKERS_PER_CORE = 64, 4
 _HEADROOM = 0.9  # of /dev/shm and of the descriptor limit
 _RETREAT = 0.75  # how far under a failed prediction the next one must be
@@ -115,7 +115,11 @@ class Space:
         if not settings.num_workers or "prefetch_factor" in self.frozen_knobs:
             return [settings]
         asked = self.job.prefetch_factor
-        factors = asked.among(_USUAL_PREFETCH) if asked else _USUAL_PREFETCH
+        batches = self.model.epoch_samples / self.model.batch_samples(settings)
+        # A queue that holds much of an epoch has nothing left to ride out.
+        deeper = [n for n in _DEEPER_PREFETCH if 2 * n * settings.num_workers <= batches]
+        usual = [DEFAULT_PREFETCH, *deeper]
+        factors = asked.among(usual) if asked else usual
         variants = [replace(settings, prefetch_factor=factor) for factor in factors]
         if not asked and not self.is_safe(variants[0]):  # one queued batch only to save memory
             return [replace(settings, prefetch_factor=1)]
@@ -161,7 +165,12 @@ class Space:
         space = replace(self, banned=self.banned | {settings})
         if code == "last-batch" and "drop_last" not in self.frozen_knobs:
             return replace(space, base=replace(self.base, drop_last=True))
-        if code in ("device-memory", "last-batch"):
+        if code == "last-batch":  # another batch size may leave a remainder that works
+            others = tuple(size for size in self.batch_sizes if size != settings.batch_size)
+            return (
+                replace(space, batch_sizes=others) if others else replace(space, max_batch_size=-1)
+            )
+        if code == "device-memory":
             return space._with_smaller_batches(settings)
         if code == "stale-epoch":
             return replace(space, persistence=False)

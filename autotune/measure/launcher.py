@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -14,40 +15,58 @@ from autotune.errors import UsageError
 from autotune.job import Job
 from autotune.measure.cleanup import end_descendants
 from autotune.measure.process_tree import ProcessTree
-from autotune.protocol import Launch
+from autotune.measure.watchdog import Patience
+from autotune.protocol import Failed, Launch, ScriptEnded
+from autotune.settings import Settings
 
 _STATUS_WAIT_S = 1.0
+
+
+def _launcher_defaults(job: Job) -> dict[str, str]:
+    defaults = {}
+    if job.ranks_per_node > 1:  # as torchrun does
+        defaults["OMP_NUM_THREADS"] = "1"
+    if job.nnodes == 1 and job.ranks > 1:  # one node needs no port that others can reach
+        loopback = "lo" if sys.platform == "linux" else "lo0"
+        defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    return {name: value for name, value in defaults.items() if name not in os.environ}
 
 
 class Launcher:
     """Owns a process that has imported torch under one environment, and forks ranks from it."""
 
-    def __init__(self, job: Job, env: Mapping[str, str]) -> None:
-        self.job, self.env = job, dict(env)
+    def __init__(self, job: Job, settings: Settings) -> None:
+        self.job, self.settings = job, settings
         self.tree = ProcessTree()
         self.helper_pids: set[int] = set()  # ours, and no part of a real run
         self._control: Connection | None = None
-        self.tree.start([sys.executable, "-m", "autotune.trial"], env)
+        env = _launcher_defaults(job) | dict(settings.env)
+        self.tree.start([sys.executable, "-m", "autotune.trial"], env, Path.cwd())
 
     @property
     def is_reusable(self) -> bool:
-        can_fork = sys.platform == "linux" and self.tree.exit_status() is None
-        return can_fork or self._control is None
+        return self.tree.exit_status() is None
 
-    def launch(self, while_waiting: Callable[[], None]) -> Path:
+    def launch(self, while_waiting: Callable[[], None], serial: int) -> Path:
         """Start the ranks, and return the folder that holds their boards."""
         folder = Path(tempfile.mkdtemp(prefix="", dir=self.tree.scratch))
         while self._control is None:
             if arrival := self.tree.next_arrival(0.05):
                 hello, self._control = arrival
-                self.helper_pids = {hello.pid} if sys.platform == "linux" else set()
+                self.helper_pids = {hello.pid}
                 self._control.send(self.job)
-            self.require_running()
+            self._require_running()
             while_waiting()
-        self._control.send(Launch(self.job, folder, tuple(filter(None, sys.path))))
+        self._control.send(Launch(self.job, folder, tuple(filter(None, sys.path)), serial))
         return folder
 
-    def require_running(self) -> None:
+    def require_starting(self, patience: Patience) -> None:
+        self._require_running()
+
+    def require_no_misuse(self, message: Failed | ScriptEnded) -> None:
+        """The built-in script reports misuse itself."""
+
+    def _require_running(self) -> None:
         """Explain a process that ended before any rank had reported."""
         if (status := self.tree.exit_status()) is not None:
             raise UsageError(

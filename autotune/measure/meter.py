@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 from autotune.board import Slot
 from autotune.evidence import OverMemory, Usage
 from autotune.measure import procfs
 from autotune.measure.cleanup import descendants, named_shm_files
+from autotune.units import GIB
 
 _DUTY = 0.005  # the share of one core that exact readings may take, unless the limit is near
 _SWOLLEN_SHARE = 0.25
+_MAX_LIBRARY_BYTES = GIB
 
 
 class Meter:
@@ -20,11 +23,17 @@ class Meter:
 
     def __init__(self, root_pid: int, helper_pids: Collection[int], limit_bytes: int) -> None:
         self._root_pid, self._helper_pids, self._limit_bytes = root_pid, helper_pids, limit_bytes
-        self._library_bytes: int | None = None
+        self._library_bytes = 0
         self._heaps: dict[int, int] = {}
         self._next_exact_at = 0.0
         self.pinned_bytes = 0
         self.latest = self.peak = Usage()
+
+    def count_libraries(self) -> None:
+        """Files mapped by now count. Data mapped later does not: the kernel can drop it."""
+        pids = [process.pid for process in descendants(self._root_pid)]
+        mapped_bytes = sum(procfs.proportional(pid).get("Pss_File", 0) for pid in pids)
+        self._library_bytes = min(mapped_bytes, _MAX_LIBRARY_BYTES)
 
     def restart_peak(self, slots: Sequence[Slot]) -> None:
         for slot in slots:
@@ -43,9 +52,6 @@ class Meter:
         def total(field: str, among: Collection[int] = pids) -> int:
             return sum(memory[pid].get(field, 0) for pid in among if pid in memory)
 
-        # Libraries count, but mapped data files do not: the kernel drops those under pressure.
-        if self._library_bytes is None:
-            self._library_bytes = total("Pss_File")
         heap_bytes = total("Pss_Anon") - total("Private_Dirty", self._helper_pids)
         shm_bytes = _shm_bytes(pids, [shared for _, shared in files.values()])
         # Pinned memory and mapped batches both show as shared pages, so these two overlap.
@@ -90,7 +96,11 @@ class Meter:
             for slot in slots
             if slot.loading and growth.get(slot.pid, 0) > _SWOLLEN_SHARE * self._limit_bytes
         )
-        return OverMemory(self.peak.peak_bytes, self._limit_bytes, next(swollen, None))
+        held_bytes = Counter[int]()
+        for slot in slots:
+            held_bytes[slot.rank] += sum(cheap[slot.pid])
+        heaviest = max(held_bytes, key=held_bytes.__getitem__, default=0)
+        return OverMemory(self.peak.peak_bytes, self._limit_bytes, next(swollen, None), heaviest)
 
 
 def _spike_bytes(

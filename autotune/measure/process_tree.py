@@ -17,6 +17,7 @@ from pathlib import Path
 from autotune.measure import keeper
 from autotune.protocol import ADDRESS_VARIABLE, Hello
 
+PACKAGE_ROOT = Path(__file__).parents[2]
 _MAX_SOCKET_FOLDER_LENGTH = 48  # a socket's whole path must fit in about 100 bytes
 _OUTPUT_TAIL_BYTES = 16_000
 
@@ -37,10 +38,10 @@ class ProcessTree:
         self._doorman = threading.Thread(target=self._admit, daemon=True)
         self._doorman.start()
 
-    def start(self, command: Sequence[str], env: Mapping[str, str]) -> None:
+    def start(self, command: Sequence[str], env: Mapping[str, str], folder: Path) -> None:
         self._keeper = subprocess.Popen(
-            [sys.executable, "-m", keeper.__name__, self.scratch, Path.cwd(), *command],
-            cwd=Path(__file__).parents[2],  # so that none of the user's modules can hide ours
+            [sys.executable, "-m", keeper.__name__, self.scratch, folder, *command],
+            cwd=PACKAGE_ROOT,  # so that none of the user's modules can hide ours
             env={**os.environ, **env, ADDRESS_VARIABLE: str(self._listener.address)},
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,

@@ -89,7 +89,7 @@ def zombie_status(pid: int) -> int | None:
 def cpu_s(pid: int) -> float:
     try:
         times = psutil.Process(pid).cpu_times()
-    except psutil.Error:
+    except (psutil.Error, ValueError):
         return 0.0
     return times.user + times.system
 
@@ -102,6 +102,12 @@ def _system_calls(pid: int) -> list[list[int]]:
         return []
     lines = (_read(pid, f"task/{thread}/syscall") for thread in threads)
     return [[int(word, 0) for word in line.split() if word != "running"] for line in lines]
+
+
+def standard_input(pid: int) -> str | None:
+    with contextlib.suppress(OSError):
+        return str(Path(f"/proc/{pid}/fd/0").readlink())
+    return None
 
 
 def is_reading_input(pid: int) -> bool:

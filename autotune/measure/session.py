@@ -1,54 +1,30 @@
-"""The ranks of one launch: sends them commands, and watches until each has answered."""
+"""The ranks of one launch: sends them commands, and waits until each has answered."""
 
 from __future__ import annotations
 
 import contextlib
-import signal
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
-from typing import Any, Generic, NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
-from autotune.board import DELIVERED, Board, Mode, Phase, Slot
+from autotune.board import Board, Mode, Phase, Slot
 from autotune.errors import UsageError
-from autotune.evidence import Cause, Death, Failure, Stall, TrialFault, Usage
+from autotune.evidence import Answer, Cause, Death, Failure, TrialFault, Usage
 from autotune.measure import procfs
-from autotune.measure.cgroups import Cgroups
+from autotune.measure.blame import lost_its_peer
+from autotune.measure.inspector import Inspector
 from autotune.measure.launcher import Launcher
 from autotune.measure.meter import Meter
-from autotune.measure.notes import NoteReader
-from autotune.measure.stacks import read_stack, request_stack
-from autotune.measure.watchdog import Patience, Watchdog
-from autotune.protocol import (
-    BadSample,
-    Command,
-    Failed,
-    Fingerprint,
-    Mark,
-    Refused,
-    ReplyT,
-    Workload,
-)
+from autotune.measure.script_launcher import ScriptLauncher
+from autotune.measure.watchdog import Patience
+from autotune.protocol import Command, Failed, Mark, Refused, ReplyT, ScriptEnded, Workload
 
 _TICK_S = 0.08
 _GOODBYE_S = 1.0  # for the user's atexit handlers
-_SIGKILL = -getattr(signal, "SIGKILL", 9)
-
-
-@dataclass
-class Answer(Generic[ReplyT]):
-    replies: list[ReplyT]  # by rank
-    marks: list[Usage] = field(default_factory=list)
-    peak: Usage = field(default_factory=Usage)
-    fingerprints: list[Fingerprint] = field(default_factory=list)
-    bad_samples: list[BadSample] = field(default_factory=list)
-    delivered_batches: int = 0  # on every rank, before a fault
-    trainer_reads: int = 0  # in the whole session, before a fault
-
-    @property
-    def reply(self) -> ReplyT:
-        return self.replies[0]
+_LAST_WORDS_S = 1.0
 
 
 class Session:
@@ -56,7 +32,7 @@ class Session:
 
     def __init__(
         self,
-        launcher: Launcher,
+        launcher: Launcher | ScriptLauncher,
         limit_bytes: int,
         patience: Patience,
         on_tick: Callable[[Sequence[Slot]], None],
@@ -64,166 +40,129 @@ class Session:
         self._launcher, self._patience, self._on_tick = launcher, patience, on_tick
         self._limit_bytes = limit_bytes
         self._connections: dict[int, Connection] = {}
-        self._pids: dict[int, int] = {}
-        self._boards: dict[int, Board] = {}
-        self._notes: list[NoteReader] = []
+        self._expected_ranks = 1
         self._output_offset = launcher.tree.output_size()
-        self._oom_kills = Cgroups().oom_kills()
-        self._tolerant = False
-        self._answer: Answer[Any] = Answer([])
 
-    def start(self) -> Answer[Workload]:
+    def start(self, serial: int) -> Answer[Workload]:
         launcher = self._launcher
-        folder = launcher.launch(lambda: self._on_tick(()))
-        while not self._connections:
-            if arrival := launcher.tree.next_arrival(_TICK_S):
-                hello, connection = arrival
-                assert hello.rank is not None
-                self._connections[hello.rank], self._pids[hello.rank] = connection, hello.pid
-                self._boards[hello.rank] = Board(folder, hello.rank)
-            else:
-                launcher.require_running()
-                self._on_tick(())
-        self._notes = [NoteReader(board.notes_path) for board in self._boards.values()]
-        self._meter = Meter(launcher.tree.keeper_pid, launcher.helper_pids, self._limit_bytes)
-        self._meter.read(self._slots())
-        answer = self._collect()
-        self._meter.read(self._slots())
-        self._check_memory(self._slots())
-        return replace(answer, peak=self._meter.peak, marks=[self._meter.latest])
+        folder = launcher.launch(lambda: self._on_tick(()), serial)
+        meter = Meter(launcher.tree.keeper_pid, launcher.helper_pids, self._limit_bytes)
+        self._inspector = inspector = Inspector(meter, self._patience, self._output)
+        answer = self._collect(admit_to=folder)
+        meter.read(inspector.slots())
+        self._watch()
+        return replace(answer, peak=meter.peak, marks=[meter.latest])
+
+    def _admit(self, folder: Path) -> None:
+        """A later arrival replaces an earlier: a script may use a loader, then start its ranks."""
+        launcher = self._launcher
+        while arrival := launcher.tree.next_arrival(0 if self._connections else _TICK_S):
+            hello, connection = arrival
+            assert hello.rank is not None
+            self._connections[hello.rank], self._expected_ranks = connection, hello.ranks_on_node
+            self._inspector.add(Board(folder, hello.rank))
+            self._inspector.meter.count_libraries()
+        if not self._connections:
+            launcher.require_starting(self._patience)
 
     def run(self, command: Command[ReplyT]) -> Answer[ReplyT]:
-        self._tolerant = getattr(command, "mode", None) is Mode.TOLERANT
         self._output_offset = self._launcher.tree.output_size()
-        self._meter.restart_peak(self._slots())
+        self._inspector.begin(tolerant=getattr(command, "mode", None) is Mode.TOLERANT)
         self._send_all(command)
         return self._collect()
 
     def read_usage(self) -> Usage:
-        return self._meter.read(self._slots())
-
-    @property
-    def answer_so_far(self) -> Answer[Any]:
-        return self._answer
+        return self._inspector.meter.read(self._inspector.slots())
 
     def _send_all(self, message: object) -> None:
         for connection in self._connections.values():
             with contextlib.suppress(OSError):  # a dead rank shows when its reply is read
                 connection.send(message)
 
-    def _slots(self) -> list[Slot]:
-        return [slot for board in self._boards.values() for slot in board.slots()]
-
     def _output(self) -> str:
         return self._launcher.tree.output_since(self._output_offset)
 
-    def _collect(self) -> Answer[Any]:
-        self._answer = Answer([])
-        watchdog = Watchdog(self._patience, self._output)
+    def _collect(self, admit_to: Path | None = None) -> Answer[Any]:
         replies: dict[int, Any] = {}
         marks: list[Mark] = []
-        while len(replies) < len(self._connections):
-            ready = wait(list(self._connections.values()), _TICK_S)
-            for rank in [rank for rank, link in self._connections.items() if link in ready]:
-                message = self._receive(rank)
+        while len(replies) < self._expected_ranks:
+            if admit_to:
+                self._admit(admit_to)
+            for rank, message in self._messages():
                 if isinstance(message, Mark):
                     marks.append(message)
                 else:
                     replies[rank] = message
-            if len(marks) == len(self._connections):
+            if len(marks) == self._expected_ranks:
                 self._take_mark(marks)
                 marks = []
-            self._watch(watchdog)
-        self._answer.replies = [replies[rank] for rank in sorted(replies)]
-        self._answer.peak = self._meter.peak
-        return self._answer
+            self._watch()
+            self._on_tick(self._inspector.slots())
+        answer = self._inspector.answer_so_far()
+        answer.replies = [replies[rank] for rank in sorted(replies)]
+        return answer
+
+    def keep_watching(self, duration_s: float) -> None:
+        """Raise the fault that shows within this time, if any."""
+        deadline = time.monotonic() + duration_s
+        while time.monotonic() < deadline:
+            self._messages()
+            self._watch()
+
+    def _messages(self) -> list[tuple[int, Any]]:
+        ready = wait(list(self._connections.values()), _TICK_S) if self._connections else []
+        return [
+            (r, self._receive(r)) for r, link in list(self._connections.items()) if link in ready
+        ]
 
     def _receive(self, rank: int) -> Any:
         try:
             message = self._connections[rank].recv()
         except (EOFError, OSError):
-            slot = self._boards[rank].slots()[0]
-            self._fail(self._death(slot, self._launcher.rank_status(self._pids[rank])))
+            slot = self._inspector.trainer(rank)
+            self._fail(self._inspector.death(slot, self._launcher.rank_status(slot.pid)))
         if isinstance(message, Refused):
             raise UsageError(message.message, message.remedy, message.user_traceback)
-        if isinstance(message, Failed):
-            self._fail(self._dead_worker(message.worker_statuses) or Failure(rank, message))
+        if isinstance(message, Failed | ScriptEnded):
+            self._on_failure(rank, message)
         return message
 
+    def _on_failure(self, rank: int, message: Failed | ScriptEnded) -> NoReturn:
+        if isinstance(message, Failed) and lost_its_peer(message) and len(self._connections) > 1:
+            self._connections.pop(rank)
+            self.keep_watching(_LAST_WORDS_S)  # for the rank whose fault it is
+        if not self._inspector.fatal_samples():
+            self._launcher.require_no_misuse(message)
+        assert isinstance(message, Failed)
+        self._fail(self._inspector.dead_worker(message.worker_statuses) or Failure(rank, message))
+
     def _take_mark(self, marks: list[Mark]) -> None:
-        self._meter.pinned_bytes = sum(mark.pinned_bytes for mark in marks)
+        self._inspector.meter.pinned_bytes = sum(mark.pinned_bytes for mark in marks)
         reads = sum(mark.reads for mark in marks)
         device_bytes = max(mark.device_bytes for mark in marks)
-        self._answer.marks.append(
-            replace(self.read_usage(), reads=reads, device_bytes=device_bytes)
-        )
+        usage = replace(self.read_usage(), reads=reads, device_bytes=device_bytes)
+        self._inspector.answer.marks.append(usage)
         self._send_all("measured")
 
-    def _watch(self, watchdog: Watchdog) -> None:
-        slots = self._slots()
-        if fatal := self._read_notes():
-            self._fail(Failure(fatal[0].rank, Failed(fatal[0].raised, Phase.READING)))
-        if death := self._dead_worker({}):
-            self._fail(death)
-        self._check_memory(slots)
-        if stall := watchdog.stalled(slots):
-            slot, state, duration_s = stall
-            frames = request_stack(slot.pid, self._boards[slot.rank].stack_path(slot.pid))
-            self._fail(Stall(slot, state, duration_s, frames))
-        self._on_tick(slots)
-
-    def _check_memory(self, slots: list[Slot]) -> None:
-        if over := self._meter.over_limit(slots):
-            self._fail(over)
-
-    def _read_notes(self) -> list[BadSample]:
-        """Take in new notes, and return the bad samples that end this command."""
-        for note in (note for reader in self._notes for note in reader.new_notes()):
-            if isinstance(note, Fingerprint):
-                self._answer.fingerprints.append(note)
-            else:
-                self._answer.bad_samples.append(note)
-        bad = self._answer.bad_samples
-        return [note for note in bad if not self._tolerant or note.raised.exit_status is not None]
-
-    def _dead_worker(self, statuses: dict[int, int]) -> Death | None:
-        for slot in self._slots():
-            status = statuses.get(slot.pid)
-            if slot.worker is None or not slot.pid:
-                continue
-            if status not in (None, 0):
-                return self._death(slot, status)
-            if slot.loading and not procfs.is_running(slot.pid) and slot in self._slots():
-                if status is None:
-                    status = procfs.zombie_status(slot.pid)
-                return self._death(
-                    slot, self._status_from_trainer(slot) if status is None else status
-                )
-        return None
-
-    def _status_from_trainer(self, slot: Slot) -> int | None:
-        """The trainer has collected this worker's status, and is about to report it."""
-        connection = self._connections[slot.rank]
-        with contextlib.suppress(EOFError, OSError):
-            if connection.poll(_GOODBYE_S) and isinstance(message := connection.recv(), Failed):
-                return message.worker_statuses.get(slot.pid)
-        return None
-
-    def _death(self, slot: Slot, status: int | None) -> Death:
-        frames = read_stack(self._boards[slot.rank].stack_path(slot.pid))
-        by_oom_killer = status == _SIGKILL and Cgroups().oom_kills() > self._oom_kills
-        return Death(slot, status, frames, by_oom_killer)
+    def _watch(self) -> None:
+        cause = self._inspector.trouble()
+        if isinstance(cause, Death) and cause.status is None:
+            # Its trainer has collected the status, and is about to report it.
+            connection = self._connections.get(cause.slot.rank)
+            if connection and connection.poll(_LAST_WORDS_S):
+                self._receive(cause.slot.rank)
+        if cause:
+            self._fail(cause)
 
     def _fail(self, cause: Cause) -> NoReturn:
-        delivered = (board.words(None)[DELIVERED] for board in self._boards.values())
-        self._answer.delivered_batches = min(delivered)
-        self._answer.trainer_reads = sum(s.reads for s in self._slots() if s.worker is None)
-        self._answer.peak = self._meter.peak
-        raise TrialFault(cause, self._read_notes(), self._output())
+        inspector = self._inspector
+        raise TrialFault(
+            cause, inspector.fatal_samples(), self._output(), inspector.answer_so_far()
+        )
 
     def close(self) -> None:
         """Let idle trainers leave by themselves, then end whatever remains."""
-        slots = self._slots()
+        slots = self._inspector.slots() if self._connections else []
         for connection in self._connections.values():
             connection.close()
         idle = [slot.pid for slot in slots if slot.worker is None and slot.phase is Phase.IDLE]

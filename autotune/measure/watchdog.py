@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from autotune.board import Phase, Slot
 from autotune.evidence import Stuck
+from autotune.job import Job
 from autotune.measure import procfs
 
 DEFAULT_HANG_TIMEOUT_S = 30.0
@@ -16,7 +17,8 @@ _LONGEST_PAUSE_FACTOR = 10
 _STARTUP_FACTOR, _MIN_STARTUP_S = 60, 120.0
 # A proven deadlock, a prompt or a lost batch will not end by itself, so these need no long wait.
 _PROOF_AFTER_S = 1.5
-_SPINNING_CPU_SHARE = 0.3
+_SPINNING_CPU_SHARE = 0.15
+_MIN_HANG_TIMEOUT_S, _HANG_SHARE_OF_BUDGET = 10.0, 0.2
 _FEEDER_TRACEBACK = re.compile(r'queues\.py", line \d+, in _feed')
 
 
@@ -27,6 +29,12 @@ class Patience:
     fixed_s: float | None
     floor_s: float = DEFAULT_HANG_TIMEOUT_S
     longest_pause_s: float = 0.0
+
+    @classmethod
+    def for_job(cls, job: Job) -> Patience:
+        """A short budget should still leave time to name a hang."""
+        floor_s = max(_MIN_HANG_TIMEOUT_S, _HANG_SHARE_OF_BUDGET * (job.budget or float("inf")))
+        return cls(job.hang_timeout, min(DEFAULT_HANG_TIMEOUT_S, floor_s))
 
     @property
     def timeout_s(self) -> float:
@@ -48,32 +56,32 @@ class Watchdog:
         self._since = time.monotonic()
         self._cpu_s_at_pause: dict[int, float] = {}
 
-    def stalled(self, slots: Sequence[Slot]) -> tuple[Slot, Stuck, float] | None:
-        """Return the process that holds everything up, its state, and for how many seconds."""
-        paused_s = time.monotonic() - self._since
+    def stalled(self, slots: Sequence[Slot]) -> list[tuple[Slot, Stuck, float]]:
+        """Return the processes that may hold everything up, their states, and for how long."""
+        paused_s, patience = time.monotonic() - self._since, self._patience
         if slots != self._slots:
-            if not any(map(is_starting, self._slots)):
-                self._patience.longest_pause_s = max(self._patience.longest_pause_s, paused_s)
+            if self._slots and not any(map(is_starting, self._slots)):
+                patience.longest_pause_s = max(patience.longest_pause_s, paused_s)
             self._slots, self._since, self._cpu_s_at_pause = slots, time.monotonic(), {}
-            return None
+            return []
         suspects = _suspects(slots)
-        if not suspects or paused_s < min(_PROOF_AFTER_S, self._patience.timeout_s / 2):
-            return None
+        if not suspects or paused_s < min(_PROOF_AFTER_S, patience.timeout_s / 2):
+            return []
         if not self._cpu_s_at_pause:
-            self._cpu_s_at_pause = {slot.pid: procfs.cpu_s(slot.pid) for slot in slots if slot.pid}
-            return None
+            self._cpu_s_at_pause = {slot.pid: procfs.cpu_s(slot.pid) for slot in slots}
+            return []
         for slot in suspects:
             if state := self._proven_state(slot):
-                return slot, state, paused_s
-        slot = suspects[0]
-        if paused_s < (self._patience.startup_s if is_starting(slot) else self._patience.timeout_s):
-            return None
-        used_s = procfs.cpu_s(slot.pid) - self._cpu_s_at_pause[slot.pid] if slot.pid else 0.0
-        return (
-            slot,
-            "spinning" if used_s > _SPINNING_CPU_SHARE * paused_s / 2 else "blocked",
-            paused_s,
-        )
+                return [(slot, state, paused_s)]
+        if paused_s < (
+            patience.startup_s if any(map(is_starting, suspects)) else patience.timeout_s
+        ):
+            return []
+        return [(slot, self._apparent_state(slot, paused_s), paused_s) for slot in suspects]
+
+    def _apparent_state(self, slot: Slot, paused_s: float) -> Stuck:
+        used_s = procfs.cpu_s(slot.pid) - self._cpu_s_at_pause[slot.pid]
+        return "spinning" if used_s > _SPINNING_CPU_SHARE * paused_s else "blocked"
 
     def _proven_state(self, slot: Slot) -> Stuck | None:
         if procfs.is_reading_input(slot.pid):
@@ -89,8 +97,9 @@ class Watchdog:
 
 def _suspects(slots: Sequence[Slot]) -> list[Slot]:
     """Return the busy processes that wait for no other of ours, likeliest first."""
+    resting = (Phase.IDLE, Phase.SYNCING)
     loading = [slot for slot in slots if slot.loading]
     workers_starting = [s for s in slots if s.worker is not None and s.phase is Phase.STARTING]
-    trainers = [slot for slot in slots if slot.worker is None and slot.phase is not Phase.IDLE]
+    trainers = [slot for slot in slots if slot.worker is None and slot.phase not in resting]
     waiting = [slot for slot in trainers if slot.phase is Phase.WAITING]
     return loading or workers_starting or waiting or trainers

@@ -78,24 +78,17 @@ def print_summary(console: Console, record: Record, config_path: Path, written: 
     if written:
         console.print()
         printer.verbatim(f"Wrote {' and '.join(map(str, written))}.", indent=0)
-    if record.command == "profile" and record.status == "ok":
+    if record.command == "profile" and record.status == "ok" and written:
         _print_next_steps(printer, record, config_path)
 
 
 def _print_next_steps(printer: _Printer, record: Record, config_path: Path) -> None:
-    printer.verbatim("In your code:", indent=0)
-    lines = [f"config = autotune.load({str(config_path)!r})"]
-    if record.env:
-        lines.append("config.apply_env()  # before importing NumPy or torch")
-    lines.append(
-        f"loader = DataLoader(dataset, {'shuffle=True, ' * record.shuffles}**config.dataloader)"
-    )
+    heading, lines = wording.how_to_apply(record, str(config_path))
+    printer.verbatim(heading, indent=0)
     printer.verbatim("\n".join(lines), "green")
-    is_default = config_path == Path("dltune.yaml")
+    command = ["dltune", "check", *[str(config_path)] * (config_path != Path("dltune.yaml"))]
     printer.verbatim("Before a long run:", indent=0)
-    printer.verbatim(
-        shlex.join(["dltune", "check", *[str(config_path)] * (not is_default)]), "green"
-    )
+    printer.verbatim(shlex.join(command), "green")
 
 
 def print_refusal(console: Console, error: UsageError) -> None:

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import json
 import math
+import shlex
+from dataclasses import fields
 from typing import Any
 
-from autotune.records import Finding, Record
+from autotune import placeholders
+from autotune.records import Finding, Record, Trial
+from autotune.settings import Settings
 from autotune.units import counted, format_duration, format_rate, format_size
 
 _MODEL_BOUND_SHARE = 0.85
@@ -134,4 +138,46 @@ def whereabouts(finding: Finding) -> str:
 
 def subject(record: Record) -> str:
     job = record.job
-    return " with ".join(part for part in (job.target, job.model) if part)
+    return shlex.join(job.command or ()) or " with ".join(filter(None, (job.target, job.model)))
+
+
+def how_to_apply(record: Record, config_path: str) -> tuple[str, list[str]]:
+    """Return a heading, and the lines to paste."""
+    command = record.job.command
+    variables = [f"{name}={shlex.quote(value)}" for name, value in record.env.items()]
+    if command and placeholders.knobs(command):
+        chosen = _as_settings(record.dataloader)
+        accumulation, ranks = record.gradient_accumulation, record.job.ranks
+        words = placeholders.fill(command, chosen, ranks, accumulation, "OUTPUT_FOLDER")
+        return "Train with:", [" ".join([*variables, shlex.join(words)])]
+    if command:
+        changed = {k: v for k, v in record.dataloader.items() if v != record.baseline.get(k)}
+        lines = [", ".join(f"{name}={value!r}" for name, value in changed.items()) or "(no change)"]
+        exports = [f"export {variable}" for variable in variables]
+        return f"For the loader built at {record.loader_location}, set:", lines + exports
+    lines = [f"config = autotune.load({config_path!r})"]
+    if record.env:
+        lines.append("config.apply_env()  # before importing NumPy or torch")
+    order = "shuffle=True" if record.job.ranks == 1 else "sampler=DistributedSampler(dataset)"
+    arguments = ["dataset", *[order] * record.shuffles, "**config.dataloader"]
+    return "In your code:", [*lines, f"loader = DataLoader({', '.join(arguments)})"]
+
+
+def _as_settings(dataloader: dict[str, Any]) -> Settings:
+    known = {field.name for field in fields(Settings)}
+    return Settings(batch_size=None).but(**{k: v for k, v in dataloader.items() if k in known})
+
+
+def trial_settings(trial: Trial) -> str:
+    return str(_as_settings(trial.dataloader).with_env(trial.env))
+
+
+def machine(record: Record) -> str:
+    found = record.machine
+    parts = [
+        found.device,
+        found.usable_cpus and f"{found.usable_cpus:g} usable CPUs",
+        found.host_bytes and f"{format_size(found.host_bytes)} of memory",
+        *(f"{name} {version}" for name, version in (found.versions or {}).items()),
+    ]
+    return ", ".join(part for part in parts if part) or "Unknown"

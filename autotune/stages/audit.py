@@ -28,7 +28,7 @@ def audited_epoch(settings: Settings, epoch: int, max_s: float) -> RunEpoch:
     """Each worker first reads the same samples as the others, then its own under a seed."""
     size = settings.batch_size or _TWIN_SAMPLES // 4
     twin_rounds, seeded_rounds = math.ceil(_TWIN_SAMPLES / size), math.ceil(_SEEDED_SAMPLES / size)
-    order = Order(batches=seeded_rounds * settings.num_workers, mirrored_rounds=twin_rounds)
+    order = Order(batches=seeded_rounds * (settings.num_workers or 1), mirrored_rounds=twin_rounds)
     return RunEpoch(settings, epoch, order, max_s, mode=Mode.FINGERPRINT)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from autotune.decide import scripts
 from autotune.decide.rates import Measurement
 from autotune.events import Activity, Listener, Notice, StageStarted, TrialFinished
 from autotune.measure.limits import missing_guards
@@ -77,9 +78,13 @@ class Logbook:
 
     def record(self, bench: Bench, status: Status) -> Record:
         job = bench.job
-        if bench.has_started:
+        if bench.workloads:
             self._note_device(bench)
-            job = job.model_copy(update={"device": job.device or bench.workload.device.kind})
+            if script := bench.workload.script:
+                self.other_fields["loader_location"] = script.location
+                self.skipped_checks += scripts.SKIPPED_CHECKS
+            else:
+                job = job.model_copy(update={"device": job.device or bench.workload.device.kind})
         return Record(
             command=self.command,
             status=status,
@@ -97,7 +102,7 @@ class Logbook:
 
     def _note_device(self, bench: Bench) -> None:
         device, gpu = bench.workload.device, bench.gpu
-        if device.visible_count > 1 and bench.job.ranks == 1:
+        if device.visible_count > 1 and bench.job.ranks == 1 and not bench.job.command:
             self.notes.append(
                 f"This ran on one of {device.visible_count} GPUs. More ranks will share this "
                 f"host's cores and memory: pass --nproc-per-node {device.visible_count}."

@@ -25,13 +25,22 @@ class Probe:
     batch_sizes: tuple[int, ...]
     any_batch_size: bool
     is_memory_bound: bool
+    too_large_sizes: tuple[int, ...]
     can_pickle: bool
     reads_need_a_worker: bool
     step_uses_many_cores: bool
 
+    @property
+    def ceilings(self) -> list[tuple[int, float | None]]:
+        ranks, steps = self.model.ranks, self.model.steps
+        rates = [
+            (step.batch_size, round(ranks * step.batch_size / step.step_s, 1)) for step in steps
+        ]
+        return [*rates, *((size, None) for size in self.too_large_sizes)]
+
 
 def probe(bench: Bench, log: Logbook) -> Probe:
-    job, workload = bench.job, bench.workload
+    workload, job = bench.workload, bench.job  # in this order: a script reveals its ranks
     sizes = _batch_sizes(bench)
     can_pickle = bench.run(TryPickling()).reply is None
     log.doing("timing samples")
@@ -63,6 +72,7 @@ def probe(bench: Bench, log: Logbook) -> Probe:
         batch_sizes=tuple(sizes),
         any_batch_size=ladder.any_size_between,
         is_memory_bound=bool(ladder.safe_sizes()) and ladder.is_memory_bound,
+        too_large_sizes=tuple(sorted(ladder.too_large)),
         can_pickle=can_pickle,
         reads_need_a_worker=bench.reads_need_a_worker,
         step_uses_many_cores=any(step.cpu_s > 1.2 * step.step_s for step in steps),

@@ -9,11 +9,11 @@ from typing import Any
 
 from autotune.board import Mode
 from autotune.decide import rates
-from autotune.decide.diagnosis import PICKLE_REMEDY, diagnose_sample
+from autotune.decide.diagnosis import PICKLE_REMEDY, diagnose_sample, uneven_streams
 from autotune.decide.faults import Fault, Origin
-from autotune.decide.growth import Projection, Readings
-from autotune.evidence import Usage
-from autotune.measure.session import Answer
+from autotune.decide.growth import POINTS_FOR_A_TREND, Projection, Readings
+from autotune.decide.stragglers import straggler
+from autotune.evidence import Answer, Usage
 from autotune.protocol import OVERRUN, EpochReport, Fingerprint, Order, RunEpoch, TryPickling
 from autotune.records import Coverage, Finding
 from autotune.settings import Settings
@@ -26,6 +26,7 @@ from autotune.units import GIB, format_size
 # Shares of the allowance.
 _EPOCH_STARTS_SHARE, _MIN_COVERAGE_SHARE, _REPEAT_SHARE, _REFERENCE_SHARE = 0.25, 0.4, 0.2, 0.04
 _MIN_EPOCH_STARTS = 3
+_LEAK_HUNT_FACTOR = 4  # how far epoch starts may overrun their share, to show a trend
 _MAX_REFERENCE_S = 5.0
 _MARKS = 7
 _STEP_SHARE = 0.3
@@ -51,6 +52,9 @@ class Verdict:
         for fault in self.faults:
             log.find(fault.finding)
         log.skipped_checks += self.skipped_checks
+        self.enter_usage_in(log)
+
+    def enter_usage_in(self, log: Logbook) -> None:
         log.measured |= {
             "peak_host_bytes": self.peak.peak_bytes,
             "peak_shm_bytes": self.peak.shm_bytes,
@@ -83,6 +87,7 @@ class Rehearsal:
     def run(self) -> Verdict:
         try:
             self._check_portability()
+            self._check_stream_lengths()
             self._start_epochs_unless_stopped_by_a_sample()
             self._cover()
             self._repeat_if_growing()
@@ -133,8 +138,17 @@ class Rehearsal:
             remedy=PICKLE_REMEDY,
         )
         if must_pickle:
-            raise Faulted(Fault(finding, Origin.WORKERS), True, Answer([]))
+            raise Faulted(Fault(finding, Origin.WORKERS))
         self.verdict.faults.append(Fault(finding, Origin.WORKERS))
+
+    def _check_stream_lengths(self) -> None:
+        """Streams too long to read to their ends may still declare uneven lengths."""
+        size, steps = self._settings.batch_size or 1, self._job.steps_per_epoch or math.inf
+        lengths = (one.length or one.batches or 0 for one in self._bench.workloads)
+        batches = [min(steps, math.ceil(length / size)) for length in lengths]
+        if min(batches) < max(batches):
+            when = self._bench.circumstances(self._settings.but(num_workers=0), epoch=1)
+            raise Faulted(uneven_streams(batches.index(min(batches)), when))
 
     def _start_epochs_unless_stopped_by_a_sample(self) -> None:
         try:
@@ -146,24 +160,41 @@ class Rehearsal:
     def _start_epochs(self) -> None:
         settings, planned = self._settings, self._job.epochs
         share_s = _EPOCH_STARTS_SHARE * self._allowance_s
-        audited = min(AUDITED_EPOCHS, planned) if settings.num_workers or self._job.ranks > 1 else 0
+        shares_a_stream = self._job.ranks > 1 and self._workload.is_stream
+        audited = min(AUDITED_EPOCHS, planned) if settings.num_workers or shares_a_stream else 0
         for epoch in range(1, audited + 1):
             self._log.doing(f"epoch {epoch}")
             command = audited_epoch(settings, epoch, min(share_s / 2, _MAX_REFERENCE_S))
             self._audited.append(self._run(command).fingerprints)
         order = Order(batches=max(1, settings.num_workers), short_tail=True)
-        deadline = self._started + share_s + self._bench.patience.longest_pause_s
         ends = self._readings.epoch_ends
-        while not ends or (self._epoch < planned - 1 and not self._has_grown_enough(ends)):
-            if ends and self._epoch >= _MIN_EPOCH_STARTS and time.monotonic() > deadline:
-                break
+        while not ends or self._wants_another_epoch(share_s):
             epoch = self._next_epoch()
             self._log.doing(f"epoch {epoch}")
-            is_measured = (
-                len(ends) < _MARKS or epoch % 4 == 0
-            )  # a reading takes longer than an epoch
-            marks = self._run(RunEpoch(settings, epoch, order, marks=int(is_measured))).marks
-            ends.update(dict(zip([epoch], marks, strict=False)))
+            # A reading can take longer than an epoch.
+            is_measured = len(ends) < _MARKS or epoch % 8 == 0
+            answer = self._run(RunEpoch(settings, epoch, order, marks=int(is_measured)))
+            self._readings.short_epoch_reads = max(1, answer.reply.reads * self._job.ranks_per_node)
+            if is_measured:
+                ends[epoch] = answer.marks[0]
+
+    def _wants_another_epoch(self, share_s: float) -> bool:
+        ends, settings = self._readings.epoch_ends, self._settings
+        if self._epoch >= self._job.epochs - 1:  # the last one is for coverage
+            return False
+        if self._epoch < _MIN_EPOCH_STARTS:
+            return True
+        elapsed_s = time.monotonic() - self._started - self._bench.longest_pause_s
+        if len(ends) < POINTS_FOR_A_TREND and (
+            settings.persistent_workers or not settings.num_workers
+        ):
+            return elapsed_s < _LEAK_HUNT_FACTOR * share_s and self._has_room_for_another(ends)
+        return elapsed_s < share_s and not self._has_grown_enough(ends)
+
+    def _has_room_for_another(self, ends: dict[int, Usage]) -> bool:
+        first, last = ends[min(ends)], ends[max(ends)]
+        rise_bytes = (last.host_bytes - first.host_bytes) / max(1, len(ends) - 1)
+        return last.peak_bytes + rise_bytes < self._bench.host.allowed_bytes
 
     def _growth_allowed_bytes(self, now: Usage) -> float:
         """A leak is to be projected, not run into."""
@@ -173,7 +204,7 @@ class Rehearsal:
         first, last = ends[min(ends)], ends[max(ends)]
         many_files = last.files - first.files > (self._bench.host.open_files or math.inf) / 4
         much_memory = last.host_bytes - first.host_bytes > self._growth_allowed_bytes(first) / 2
-        return len(ends) > _MARKS // 2 and (many_files or much_memory)
+        return len(ends) >= POINTS_FOR_A_TREND and (many_files or much_memory)
 
     @property
     def _lists_all(self) -> bool:
@@ -208,8 +239,11 @@ class Rehearsal:
                 continue
             self._take_bad_samples(answer)
             self._covering = answer.reply
+            if finding := straggler(answer.replies):
+                self.verdict.faults.append(Fault(finding, Origin.TRAINER))
             self._covered_samples += sum(report.samples for report in answer.replies)
             self._readings.fresh = answer.marks
+            self._readings.long_epoch_reads = answer.reply.reads * self._job.ranks_per_node
             return
 
     def _past_the_fault(self, command: RunEpoch, faulted: Faulted) -> RunEpoch:
@@ -314,6 +348,7 @@ class Rehearsal:
 
     def _project(self) -> None:
         trends, marks = self._readings.trends(), self._readings.fresh
+        marks = marks or list(self._readings.epoch_ends.values())[-1:]
         if not marks:
             return
         verdict, job = self.verdict, self._job

@@ -43,6 +43,8 @@ class Contest:
         self._bench, self._log, self._search = bench, log, search
         self._trains_on_many_cores = trains_on_many_cores
         self.space = space
+        # What a script's placeholders were first filled with is not the user's choice.
+        self.own = None if space.frozen_knobs else bench.workload.own_settings
         self.trials = Trials(bench, log)
         self.avoided: list[tuple[Settings, Fault]] = []
         self.confirmed: dict[Settings, list[Measurement]] = defaultdict(list)
@@ -125,7 +127,7 @@ class Contest:
 
     def finalists(self) -> list[Settings]:
         found = selection.finalists(self.space, self.measured)
-        own = self._bench.workload.own_settings
+        own = self.own
         tried = {one.settings: one.samples_per_s for one in self.measured}
         if not (found and own in tried and self.space.is_safe(own) and self.space.is_asked(own)):
             return found
@@ -177,7 +179,7 @@ class Contest:
         if not safe:
             return next(iter(self.finalists()), None)
         speeds = {settings: rates.pooled(turns).samples_per_s for settings, turns in safe.items()}
-        return selection.winner(speeds, self._bench.workload.own_settings)
+        return selection.winner(speeds, self.own)
 
     def turns_of(self, settings: Settings) -> list[Measurement]:
         """Return the least flattered measurements there are of these settings."""

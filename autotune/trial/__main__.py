@@ -5,16 +5,11 @@ This process never runs user code, a tensor operation or CUDA, so forking it is 
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import os
-import random
 import sys
-import traceback
 from importlib import import_module
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NoReturn
+from typing import Any
 
 from autotune.job import Job
 from autotune.protocol import Exited, Launch
@@ -35,52 +30,27 @@ def _preload(job: Job) -> None:
             import_module("torchvision")
 
 
-def _run_rank(launch: Launch, rank: int) -> NoReturn:
-    import numpy
-    import torch
+def _start_ranks(launch: Launch) -> list[Any]:
+    from torch.multiprocessing.spawn import start_processes
 
-    from autotune.trial.builtin import train
+    from autotune.trial.builtin import run_rank
 
-    random.seed()
-    numpy.random.seed()
-    torch.default_generator.seed()
-    status = 0
-    try:
-        train(launch, rank)
-    except SystemExit:
-        pass
-    except BaseException:
-        traceback.print_exc()
-        status = 1
-    # The user's clean-up runs, but the slow teardown of torch and stray threads is skipped.
-    atexit._run_exitfuncs()
-    sys.stdout.flush()
-    os._exit(status)
-
-
-def _fork_rank(control: Connection, launch: Launch, rank: int) -> int:
-    pid = os.fork()
-    if pid == 0:
-        control.close()
-        _run_rank(launch, rank)
-    return pid
+    method = "fork" if sys.platform == "linux" else "spawn"
+    ranks = launch.job.ranks_per_node
+    started = start_processes(run_rank, (launch,), ranks, join=False, start_method=method)  # type: ignore[no-untyped-call]
+    return list(started.processes)
 
 
 def main() -> None:
     control = connect(rank=None)
     _preload(control.recv())
-    running: set[int] = set()
+    running: list[Any] = []
     while True:
         if control.poll(_REAP_INTERVAL_S):
-            launch = control.recv()
-            if sys.platform != "linux":
-                _run_rank(launch, 0)
-            running.add(_fork_rank(control, launch, 0))
-        for pid in list(running):
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
-                running.remove(pid)
-                control.send(Exited(pid, os.waitstatus_to_exitcode(status)))
+            running += _start_ranks(control.recv())
+        for process in [process for process in running if process.exitcode is not None]:
+            running.remove(process)
+            control.send(Exited(process.pid, process.exitcode))
 
 
 if __name__ == "__main__":

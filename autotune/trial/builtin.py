@@ -2,8 +2,17 @@
 
 from __future__ import annotations
 
+import atexit
+import multiprocessing
+import os
+import random
 import sys
+import traceback
 from pathlib import Path
+from typing import NoReturn
+
+import numpy
+import torch
 
 from autotune.errors import UsageError
 from autotune.protocol import Launch, Refused
@@ -11,19 +20,45 @@ from autotune.trial.device import open_device
 from autotune.trial.link import Link
 from autotune.trial.models import load_model
 from autotune.trial.observer import Observer
+from autotune.trial.ranks import announce_rank, join_process_group
 from autotune.trial.rig import Rig
 from autotune.trial.targets import load_source
 from autotune.trial.trainer import Trainer
 
 
-def train(launch: Launch, rank: int) -> None:
-    job, link = launch.job, Link(launch.folder, rank)
+def run_rank(local_rank: int, launch: Launch) -> NoReturn:
+    """Run as a training script of its own would, though forked from the process of imports."""
+    multiprocessing.set_start_method(None, force=True)
+    sys.stdin = open(0, closefd=False)  # noqa: SIM115  (multiprocessing has closed it)
+    random.seed()
+    numpy.random.seed()
+    torch.default_generator.seed()
+    status = 0
+    try:
+        _train(launch, local_rank)
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    # The user's clean-up runs, but the slow teardown of torch and stray threads is skipped.
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    os._exit(status)
+
+
+def _train(launch: Launch, local_rank: int) -> None:
+    job = launch.job
+    rank = (job.node_rank or 0) * job.ranks_per_node + local_rank
+    link = Link(launch.folder, rank, job.ranks_per_node)
+    if job.ranks > 1:
+        announce_rank(job, rank, local_rank)
     sys.path.insert(0, str(Path.cwd()))
     sys.path += [path for path in launch.import_paths if path not in sys.path]
     try:
         # The model comes first: a misspelt name should not wait for a slow dataset.
         model = load_model(job)
-        device = open_device(job.device)
+        device = open_device(job.device, local_rank)
+        if job.ranks > 1:
+            join_process_group(launch, rank, device.handle, link.words)
         source = load_source(job)
         trainer = Trainer(job, model, device)
     except UsageError as error:

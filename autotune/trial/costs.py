@@ -46,9 +46,9 @@ class Pool:
         deadline = math.inf
         read, size = self._reader(), 2
         chunks: list[_Chunk] = []
-        while len(chunks) < _MIN_CHUNKS or time.perf_counter() < deadline:
+        while len(chunks) < _MIN_CHUNKS or self._may_go_on(chunks, deadline):
             chunk = self._time_chunk(read, size)
-            if chunk is None or len(chunks) == _MAX_CHUNKS:
+            if chunk is None:
                 break
             if chunks:
                 fitting = int(_CHUNK_S * chunk.samples / chunk.wall_s)
@@ -62,6 +62,11 @@ class Pool:
                 "Check the path and the other arguments that it was given.",
             )
         return self._summarize(chunks)
+
+    def _may_go_on(self, chunks: list[_Chunk], deadline: float) -> bool:
+        """Stay within one epoch, so that a leak is not blown up beyond the real run's."""
+        unread = (self._source.length or math.inf) - sum(chunk.samples for chunk in chunks)
+        return unread > 0 and len(chunks) < _MAX_CHUNKS and time.perf_counter() < deadline
 
     def _reader(self) -> Callable[[int], Any]:
         """Return a function that reads the next few samples, or a batch of the loader's own."""
@@ -134,7 +139,7 @@ class Pool:
         if self._samples and batch_size:
             repeated = [self._samples[n % len(self._samples)] for n in range(batch_size)]
             return self._collate(batches.shallow_copy(repeated))
-        if batch_size:
+        if batch_size and self._source.forms_batches:
             return self._collate(self._reader()(batch_size))
         return self._largest_batch
 
@@ -146,26 +151,29 @@ def time_step(rig: Rig, pool: Pool, command: TimeStep) -> Steps[StepCost]:
     if rig.device.info().can_pin:
         ready = pin_memory(ready)  # type: ignore[no-untyped-call]
     # Two batches show what accumulation adds: gradients that stay through a forward pass.
-    rig.accumulation = min(2, rig.job.accumulation(size))
+    rig.accumulation = (
+        rig.batches_per_step(size) if rig.script else min(2, rig.job.accumulation(size))
+    )
 
     def optimizer_step() -> Steps[None]:
         for _ in range(rig.accumulation):
             yield from rig.step(batches.shallow_copy(ready), samples, size)
 
     rig.device.release()
-    yield from optimizer_step()
+    for _ in range(2 if rig.script else 1):  # a script may be a batch behind
+        yield from optimizer_step()
     rig.synchronize()
     rig.device.release()  # the first step's peak includes trying out kernels
     on_accelerator = rig.device.peak_bytes() is not None
     if on_accelerator:
         yield from optimizer_step()  # refills the allocator's cache
         rig.synchronize()
-    started, cpu_started, steps = time.perf_counter(), time.process_time(), 0
-    while steps < 1 + on_accelerator or time.perf_counter() - started < command.min_s:
+    started, cpu_started, steps = rig.now_s(), time.process_time(), 0
+    while steps < 1 + on_accelerator or rig.ranks.any(rig.now_s() - started < command.min_s)[0]:
         yield from optimizer_step()
         steps += 1
     cpu_s = time.process_time() - cpu_started  # waiting for the device may spin, at no need
     rig.synchronize()
     count = steps * rig.accumulation
-    step_s = (time.perf_counter() - started) / count
+    step_s = (rig.now_s() - started) / count
     return StepCost(samples, step_s, cpu_s / count, rig.device.peak_bytes())

@@ -22,7 +22,7 @@ class Epoch:
         self._full_size = command.settings.batch_size
         self._total_batches = command.order.repeat_to or command.order.batches
         self._samples = self._batches = self._steps = self._marks = 0
-        self._step_s = 0.0
+        self._step_s = self._wait_s = 0.0
         self._stopped = self._stepped_short_batch = self._marked_end = False
         self._started = time.perf_counter()
 
@@ -32,7 +32,7 @@ class Epoch:
         fresh_workers = feed.settings.num_workers and not feed.settings.persistent_workers
         reads_before = rig.link.board.slots()[0].reads if fresh_workers else feed.reads()
         feed.begin(self._plan(), command.mode)
-        while item := feed.next():
+        while item := self._next():
             yield from self._consume(*item)
             if self._stopped and rig.source.is_stream:
                 feed.fill_queues()
@@ -48,6 +48,7 @@ class Epoch:
             steps=self._steps,
             complete=not self._stopped or self._batches == self._total_batches,
             stepped_short_batch=self._stepped_short_batch,
+            wait_share=self._wait_s / self._elapsed_s(),
             largest_batch_bytes=rig.novelty.largest_bytes,
             pool_cpu_share=feed.pool_cpu_share(),
             device_bytes=rig.device.peak_bytes(),
@@ -66,33 +67,42 @@ class Epoch:
         if self._command.mode is not Mode.FINGERPRINT:
             return planned
         listed = list(planned)
-        mirrored = listed[: order.mirrored_rounds * settings.num_workers : settings.num_workers]
+        readers = settings.num_workers or 1
+        mirrored = listed[: order.mirrored_rounds * readers : readers]
         collates = self._rig.source.collates
         header[UNSEEDED_READS] = sum(len(batch) if collates else 1 for batch in mirrored)
         return listed
 
     def _consume(self, batch: Any, samples: int) -> Steps[None]:
+        rig = self._rig
         self._samples += samples
         self._batches += 1
-        is_short = samples < (self._full_size or 0)
-        if not isinstance(batch, SkippedBatch) and self._deserves_step(batch, is_short):
+        is_short, is_skipped = samples < (self._full_size or 0), isinstance(batch, SkippedBatch)
+        wants_step, any_skipped = rig.ranks.any(self._deserves_step(batch, is_short), is_skipped)
+        if wants_step and not any_skipped:
             started = time.perf_counter()
-            yield from self._rig.step(batch, samples, self._full_size)
+            yield from rig.step(batch, samples, self._full_size)
             self._step_s += time.perf_counter() - started
             self._steps += 1
             self._stepped_short_batch |= is_short
+        mark_is_due, is_out_of_time = rig.ranks.any(self._mark_is_due(), self._is_out_of_time())
         if self._feed.on_last_batch:
             self._mark_end()
-        elif self._mark_is_due():
+        elif mark_is_due:
             self._feed.fill_queues()
-            self._rig.mark()
+            rig.mark()
             self._marks += 1
-        if self._is_out_of_time() or self._stream_is_done():
+        if is_out_of_time or self._stream_is_done():
             self._stopped = True
             self._feed.stop_planning()
 
+    def _next(self) -> tuple[Any, int] | None:
+        item = self._rig.next()
+        self._wait_s += self._feed.last_wait_s
+        return item
+
     def _deserves_step(self, batch: Any, is_short: bool) -> bool:
-        if self._command.without_steps:
+        if self._command.without_steps or isinstance(batch, SkippedBatch):
             return False
         is_needed = is_short or not self._rig.has_settled(self._full_size)
         if self._stopped and not is_needed and self._step_s > _SLOW_STEP_S * self._steps:

@@ -50,6 +50,7 @@ class Feed:
         self._plan = _Plan()
         start_worker = WorkerStart(board, source.template.worker_init_fn)
         self._loader = source.variant(settings, self._plan, start_worker)
+        self.last_wait_s = 0.0
         self._iterator: Iterator[Any] | None = None
         self._workers: list[Any] = []
         self._sizes_are_readable: bool | None = None
@@ -70,10 +71,13 @@ class Feed:
         """Return a batch and the number of samples in it, or None at the end of the epoch."""
         assert self._iterator is not None
         self._words[PHASE] = Phase.WAITING
+        asked = time.perf_counter()
         try:
             batch = next(self._iterator)
         except StopIteration:
             return None
+        finally:
+            self.last_wait_s = time.perf_counter() - asked
         self._words[PROGRESS] += 1
         self._words[DELIVERED] += 1
         indices = self._plan.pending.popleft() if self._plan.pending else None

@@ -66,7 +66,8 @@ class IndexSource:
 
     def full_size(self, batch_size: int | None) -> int:
         size = batch_size or 1
-        return min(size, len(self.sampler)) if hasattr(self.sampler, "__len__") else size
+        is_bounded = hasattr(self.sampler, "__len__") and not self.whole_batches
+        return min(size, len(self.sampler)) if is_bounded else size
 
     def epoch(self, batch_size: int | None, drop_last: bool) -> tuple[int | None, int]:
         """Return the number of full batches in an epoch, and the size of a short one after."""
@@ -99,7 +100,7 @@ class IndexSource:
         if key not in self._replayed:
             self._replayed[key] = list(islice(self.batches(order.start, batch_size), needed))
         block = self._replayed[key]
-        mirrored = [batch for batch in block[: order.mirrored_rounds] for _ in range(workers)]
+        mirrored = [batch for batch in block[: order.mirrored_rounds] for _ in range(workers or 1)]
         tail = [block[0][:short_size]] if order.short_tail and short_size else []
         return mirrored + block[order.mirrored_rounds :] + tail
 

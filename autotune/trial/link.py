@@ -15,17 +15,18 @@ from autotune.protocol import ADDRESS_VARIABLE, Hello
 from autotune.trial.crash_reports import report_crashes
 
 
-def connect(rank: int | None) -> Connection:
+def connect(rank: int | None, ranks_on_node: int = 1) -> Connection:
     connection: Connection = Client(os.environ[ADDRESS_VARIABLE])
-    connection.send(Hello(os.getpid(), rank))
+    connection.send(Hello(os.getpid(), rank, ranks_on_node))
     return connection
 
 
 class Link:
-    def __init__(self, folder: Path, rank: int) -> None:
+    def __init__(self, folder: Path, rank: int, ranks_on_node: int) -> None:
         self.board = Board(folder, rank)
         self.words = report_crashes(self.board, worker=None)
-        self._connection = connect(rank)
+        self._connection = connect(rank, ranks_on_node)
+        self.pid = os.getpid()
         if hasattr(os, "register_at_fork"):
             # A worker that kept the connection open would hide this process's death.
             os.register_at_fork(after_in_child=self._connection.close)

@@ -17,8 +17,13 @@ from autotune.trial.user_code import blamed_on_user, build
 def load_model(job: Job) -> torch.nn.Module | None:
     if job.model is None:
         return None
-    if ":" not in job.model:
+    library, _, name = job.model.partition(":")
+    if not name:
         model = _torchvision_model(job.model, job.model_args)
+    elif library == "timm":
+        model = _timm_model(name, job.model_args)
+    elif library == "hf":
+        model = _hugging_face_model(name, job.model_args)
     else:
         model = build(job.model, job.model_args, "--model", "--model-arg")
     if not isinstance(model, torch.nn.Module):
@@ -54,3 +59,30 @@ def _torchvision_model(name: str, arguments: dict[str, Any]) -> Any:
         no_downloads["weights_backbone"] = None
     with blamed_on_user(f"Building {name}", "Check each --model-arg."):
         return builder(**no_downloads | arguments)
+
+
+def _timm_model(name: str, arguments: dict[str, Any]) -> Any:
+    timm = _library("timm", f"timm:{name}")
+    if ":" not in name and not timm.is_model(name):  # hf-hub: and local-dir: name their own
+        remedy = suggest(name, timm.list_models(), "Give a name from timm.list_models().")
+        raise UsageError(f"timm has no model '{name}'.", remedy)
+    with blamed_on_user(f"Building timm:{name}", "Check each --model-arg."):
+        return timm.create_model(name, **{"pretrained": False} | arguments)
+
+
+def _hugging_face_model(name: str, arguments: dict[str, Any]) -> Any:
+    """Only the model's config is fetched. ``architecture`` picks another head than its own."""
+    transformers = _library("transformers", f"hf:{name}")
+    overrides = {key: value for key, value in arguments.items() if key != "architecture"}
+    remedy = "Give a model on the Hugging Face Hub, or a folder that holds its config.json."
+    with blamed_on_user(f"Reading the config of hf:{name}", remedy):
+        config = transformers.AutoConfig.from_pretrained(name, **overrides)
+    architecture = arguments.get("architecture") or next(iter(config.architectures or ()), "")
+    if not hasattr(transformers, architecture):
+        raise UsageError(
+            f"transformers has no architecture '{architecture}' for hf:{name}.",
+            "Name one, as in --model-arg architecture=AutoModelForCausalLM.",
+        )
+    builder = getattr(transformers, architecture)
+    with blamed_on_user(f"Building hf:{name}", "Check each --model-arg."):
+        return getattr(builder, "from_config", builder)(config)

@@ -19,6 +19,7 @@ from autotune.trial.crash_reports import describe
 from autotune.trial.epochs import Epoch
 from autotune.trial.pickling import why_not_picklable
 from autotune.trial.posing import count_shards, pose_as_only_worker
+from autotune.trial.ranks import UnevenStreams
 from autotune.trial.rig import Rig, Steps
 from autotune.trial.source import default_start_method
 from autotune.trial.timing import measure
@@ -78,20 +79,24 @@ class Observer:
             Phase(rig.link.words[PHASE]),
             short_batch=rig.short_batch,
             worker_statuses=rig.feed.worker_statuses() if rig.feed else {},
-            recovered=may_recover and is_recoverable_oom(raised.text),
+            uneven_ranks=isinstance(error, UnevenStreams),
+            recovered=may_recover and rig.ranks.size == 1 and is_recoverable_oom(raised.text),
         )
 
     def _workload(self) -> Workload:
-        source = self._rig.source
+        rig, source, device = self._rig, self._rig.source, self._rig.device.info()
+        own = source.own_settings()
         return Workload(
-            device=self._rig.device.info(),
+            device=device,
+            ranks=rig.ranks.size,
+            script=rig.script,
             length=source.length,
             batches=source.own_batches,
             is_stream=source.is_stream,
             has_step=self._has_step,
             has_set_epoch=hasattr(source.dataset, "set_epoch"),
-            can_change_batch_size=source.forms_batches,
-            own_settings=source.own_settings(),
+            can_change_batch_size=source.forms_batches or bool(source.stated_batch_size),
+            own_settings=own and own.but(pin_memory=own.pin_memory and device.can_pin),
             sampler_bytes=source.sampler_bytes,
             default_start_method=default_start_method(),
             versions={"python": platform.python_version(), "torch": str(torch.__version__)},

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections import Counter
 from collections.abc import Generator
 from typing import Any, TypeVar
 
 from autotune.board import INDEX, NO_INDEX, PHASE, PROGRESS, Phase
 from autotune.job import Job
-from autotune.protocol import Mark
+from autotune.protocol import Mark, ScriptFacts
 from autotune.settings import Settings
 from autotune.trial.device import Device
 from autotune.trial.feed import Feed
 from autotune.trial.link import Link
 from autotune.trial.novelty import Novelty
+from autotune.trial.ranks import Ranks, UnevenStreams
 from autotune.trial.source import Source
 from autotune.trial.tracer import Tracer
 
@@ -25,14 +27,25 @@ _WARMING_STEPS = 2
 
 
 class Rig:
-    def __init__(self, job: Job, link: Link, source: Source, device: Device) -> None:
+    def __init__(
+        self,
+        job: Job,
+        link: Link,
+        source: Source,
+        device: Device,
+        script: ScriptFacts | None = None,
+    ) -> None:
         self.job, self.link, self.source, self.device = job, link, source, device
+        self.script = script
+        self.ranks = Ranks(link.words)
+        self.paused_s = 0.0  # while a script did something other than train
         self.tracer = Tracer(link.board, None, source.dataset)
         self.feed: Feed | None = None
         self.novelty = Novelty()
         self.accumulation = 1
         self.step_error: BaseException | None = None  # set by the training loop
-        self.short_batch: int | None = None  # the size of the batch in the step, if short
+        self._short_size: int | None = None
+        self._steps_since_short = 0
         self._steps_by_size: Counter[int | None] = Counter()
 
     def open(self, settings: Settings) -> Feed:
@@ -40,8 +53,32 @@ class Rig:
         if self.feed is None or self.feed.settings != settings:
             self.close_feed()
             self.feed = Feed(self.source, settings, self.link.board)
-            self.accumulation = self.job.accumulation(settings.batch_size)
+            self.accumulation = self.batches_per_step(settings.batch_size)
         return self.feed
+
+    def batches_per_step(self, batch_size: int | None) -> int:
+        fetched_together = self.script.batches_per_step if self.script else 1
+        return max(fetched_together, self.job.accumulation(batch_size))
+
+    @property
+    def warm_up_batches(self) -> int:
+        """How many batches it takes to be sure of one step, since a script may fetch ahead."""
+        return self.script.batches_per_step + 1 if self.script else 1
+
+    def now_s(self) -> float:
+        return time.perf_counter() - self.paused_s
+
+    def next(self) -> tuple[Any, int] | None:
+        """Return the open loader's next batch and its size, or None at the end of the epoch."""
+        assert self.feed is not None
+        item = self.feed.next()
+        if self.source.is_stream and self.ranks.size > 1:
+            some_ended, some_go_on = self.ranks.any(item is None, item is not None)
+            if some_ended and some_go_on:
+                if item is None:
+                    raise UnevenStreams
+                self.link.receive()  # the supervisor ends the trial
+        return item
 
     def close_feed(self) -> None:
         if self.feed:
@@ -58,7 +95,8 @@ class Rig:
 
     def step(self, batch: Any, samples: int, batch_size: int | None) -> Steps[None]:
         is_short = bool(batch_size and samples < batch_size) and self.is_warm(batch_size)
-        self.short_batch = samples if is_short else None
+        self._steps_since_short = 0 if is_short else self._steps_since_short + 1
+        self._short_size = samples if is_short else self._short_size
         size = samples if is_short else batch_size
         # A new shape may be compiled, or have its kernels chosen, and that is no hang.
         may_compile = "torch._inductor.compile_fx" in sys.modules
@@ -71,7 +109,12 @@ class Rig:
             raise error
         words[PROGRESS] += 1
         self._steps_by_size[size] += 1
-        self.short_batch = None
+
+    @property
+    def short_batch(self) -> int | None:
+        """The size of the batch in the step, if it is short. A script may be fetching ahead."""
+        lag = self.accumulation if self.script else 0
+        return self._short_size if self._steps_since_short <= lag else None
 
     def synchronize(self) -> None:
         """Wait for the device. Its errors surface here, and they are the step's."""

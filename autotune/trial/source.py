@@ -7,7 +7,14 @@ import multiprocessing
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from autotune.errors import UsageError
 from autotune.settings import Settings
@@ -23,54 +30,77 @@ def default_start_method() -> str:
     return chosen or multiprocessing.get_all_start_methods()[0]
 
 
-def _length(sized: Any) -> int | None:
+def length_of(sized: Any) -> int | None:
     try:
         return len(sized)
     except (TypeError, NotImplementedError):
         return None
 
 
+def plain_copy(loader: Loader, batch_size: int | None) -> Loader:
+    """Return the loader without workers, and with another batch size where it can take one."""
+    plain = copy.copy(loader)
+    vars(plain).update(num_workers=0, persistent_workers=False, timeout=0, _iterator=None)
+    batching = loader.batch_sampler
+    if batch_size and type(batching) is BatchSampler:
+        vars(plain)["batch_sampler"] = BatchSampler(
+            batching.sampler, batch_size, batching.drop_last
+        )
+    return plain
+
+
 class Source:
     """``is_own`` says that the user built the loader; otherwise it only holds their dataset."""
 
     def __init__(
-        self, template: Loader, is_own: bool, iterate: Callable[[Loader], Iterator[Any]] = iter
+        self,
+        template: Loader,
+        is_own: bool,
+        iterate: Callable[[Loader], Iterator[Any]] = iter,
+        splits_among_ranks: bool = False,
     ) -> None:
         self.template, self.is_own, self.iterate = template, is_own, iterate
+        self._splits_among_ranks = splits_among_ranks
         self.dataset: Any = template.dataset
         self.is_stream = isinstance(self.dataset, IterableDataset)
         self.collates = template.batch_sampler is not None
         self.forms_batches = type(template.batch_sampler) is BatchSampler
+        self.stated_batch_size: int | None = None  # of a script's own batch sampler
         self.indices = None if self.is_stream else self._index_source()
-        if self.indices and _length(self.indices.sampler) == 0:
+        if self.indices and length_of(self.indices.sampler) == 0:
             raise UsageError(
                 "The dataset is empty: it has no samples to read.",
                 "Check the path and the other arguments that it was given.",
             )
 
     def _index_source(self) -> IndexSource:
-        if not self.is_own:
-            return IndexSource(Shuffle(len(self.dataset)), whole_batches=False)
-        if isinstance(self.template.batch_sampler, BatchSampler) and self.forms_batches:
-            return IndexSource(self.template.batch_sampler.sampler, whole_batches=False)
-        return IndexSource(self.template._index_sampler, whole_batches=True)
+        if not self.forms_batches:
+            return IndexSource(self.template._index_sampler, whole_batches=True)
+        sampler = self.template._index_sampler.sampler
+        if self._splits_among_ranks and type(sampler) in (RandomSampler, SequentialSampler):
+            shuffles = not self.is_own or type(sampler) is RandomSampler
+            sampler = DistributedSampler(self.dataset, shuffle=shuffles)
+        elif not self.is_own:
+            sampler = Shuffle(len(self.dataset))
+        return IndexSource(sampler, whole_batches=False)
 
     @property
     def length(self) -> int | None:
         """Samples in an epoch, where the loader batches them in torch's usual way."""
-        if not self.forms_batches:
-            return None
-        return _length(self.indices.sampler if self.indices else self.dataset)
+        items = length_of(self.indices.sampler if self.indices else self.dataset)
+        per_item = 1 if self.forms_batches else self.stated_batch_size
+        return items * per_item if items and per_item else None
 
     @property
     def own_batches(self) -> int | None:
-        if self.forms_batches:
+        if self.forms_batches or self.stated_batch_size:
             return None
-        return _length(self.indices.sampler if self.indices else self.dataset)
+        return length_of(self.indices.sampler if self.indices else self.dataset)
 
     @property
     def sampler_bytes(self) -> int:
-        return 0 if self.is_own or self.is_stream else len(self.dataset) * _SAMPLER_BYTES_PER_SAMPLE
+        stands_in = self.indices and isinstance(self.indices.sampler, Shuffle)
+        return len(self.dataset) * _SAMPLER_BYTES_PER_SAMPLE if stands_in else 0
 
     def own_settings(self) -> Settings | None:
         if not self.is_own:
@@ -79,7 +109,7 @@ class Source:
         batching = loader.batch_sampler if self.forms_batches else None
         context = loader.multiprocessing_context
         return Settings(
-            batch_size=getattr(batching, "batch_size", None),
+            batch_size=getattr(batching, "batch_size", self.stated_batch_size),
             num_workers=loader.num_workers,
             pin_memory=loader.pin_memory,
             persistent_workers=loader.persistent_workers,

@@ -23,9 +23,10 @@ def load_source(job: Job) -> Source:
             target = _training_loader(target, job.target)
         if isinstance(target, DataLoader):
             target.collate_fn = collate or target.collate_fn
-            return Source(target, is_own=True)
+            return Source(target, is_own=True, splits_among_ranks=job.ranks > 1)
         _require_dataset(target, job.target)
-        return Source(DataLoader(target, collate_fn=collate), is_own=False)
+        loader = DataLoader(target, collate_fn=collate)
+        return Source(loader, is_own=False, splits_among_ranks=job.ranks > 1)
 
 
 def _collate(spec: str) -> Any:

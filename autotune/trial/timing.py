@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import statistics
-import time
 from collections.abc import Iterable
 from itertools import chain, islice
 from typing import Any
 
 from autotune.protocol import Measure, Timing
+from autotune.trial.batches import shallow_copy
 from autotune.trial.feed import Feed
 from autotune.trial.rig import Rig, Steps
 
@@ -61,23 +61,23 @@ def _first_epoch(rig: Rig, feed: Feed, command: Measure) -> Steps[tuple[float, f
     batch_size = command.settings.batch_size
     limit = None if command.warm_whole else max(1, command.settings.num_workers)
     rig.source.set_epoch(0)
-    started = time.perf_counter()
+    started = rig.now_s()
     feed.begin(_planned(rig, command, command.start, limit))
     first_batch_s, delivered = 0.0, 0
     while not (rig.source.is_stream and delivered == limit):
-        ending = time.perf_counter()
-        item = feed.next()
+        ending = rig.now_s()
+        item = rig.next()
         if item is None:
-            return first_batch_s, time.perf_counter() - ending
-        first_batch_s = first_batch_s or time.perf_counter() - started
+            return first_batch_s, rig.now_s() - ending
+        first_batch_s = first_batch_s or rig.now_s() - started
         delivered += 1
-        if not rig.is_warm(batch_size):
-            yield from rig.step(*item, batch_size)
+        for _ in range(0 if rig.is_warm(batch_size) else rig.warm_up_batches):
+            yield from rig.step(shallow_copy(item[0]), item[1], batch_size)
             rig.synchronize()
     feed.fill_queues()
-    ending = time.perf_counter()
+    ending = rig.now_s()
     feed.abandon_epoch()
-    return first_batch_s, time.perf_counter() - ending
+    return first_batch_s, rig.now_s() - ending
 
 
 class _Window:
@@ -86,7 +86,9 @@ class _Window:
     def __init__(self, rig: Rig, feed: Feed, command: Measure) -> None:
         self._rig, self._feed, self._command = rig, feed, command
         settings = command.settings
-        aligned = rig.accumulation if rig.accumulation <= _MAX_ALIGNED_ACCUMULATION else 1
+        aligned = (
+            rig.accumulation if rig.script or rig.accumulation <= _MAX_ALIGNED_ACCUMULATION else 1
+        )
         self._workers = max(1, feed.fed_workers() if rig.source.is_stream else settings.num_workers)
         self._round_batches = aligned * math.ceil(self._workers / aligned)
         rounds = max(_MIN_ROUNDS, (settings.prefetch_factor or 0) + 1)
@@ -104,11 +106,11 @@ class _Window:
         unread = self._command.start + self._workers * (items_per_batch or 1)
         rig.source.set_epoch(1)
         rig.synchronize()
-        started = asked = time.perf_counter()
+        started = asked = rig.now_s()
         feed.begin(_planned(rig, self._command, unread, None))
         samples, was_ready = 0, False
-        while self.batches != rig.job.steps_per_epoch and (item := feed.next()):
-            waited_s = time.perf_counter() - asked
+        while self.batches != rig.job.steps_per_epoch and (item := rig.next()):
+            waited_s = rig.now_s() - asked
             self.wait_s += waited_s
             if self.round_ends:
                 self._waits_s[was_ready].append(waited_s)
@@ -118,9 +120,9 @@ class _Window:
             if self.batches % self._round_batches == 0 and self._end_round(samples, started):
                 return
             was_ready = feed.is_ready(self.batches, self._workers)
-            asked = time.perf_counter()
+            asked = rig.now_s()
         rig.synchronize()
-        self.round_ends.append((samples, time.perf_counter() - started))
+        self.round_ends.append((samples, rig.now_s() - started))
         self.complete = True
 
     @property
@@ -135,24 +137,36 @@ class _Window:
 
     def _end_round(self, samples: int, started: float) -> bool:
         """Note the round, and say whether the window is over. Only its edges wait for the GPU."""
-        elapsed_s = time.perf_counter() - started
-        if self.round_ends and elapsed_s - self.round_ends[-1][1] < _MIN_ROUND_S:
-            return False
-        is_over = bool(self.round_ends) and self._is_enough(samples, elapsed_s)
+        rig, elapsed_s = self._rig, self._rig.now_s() - started
+        if self.round_ends:
+            is_long = elapsed_s - self.round_ends[-1][1] >= _MIN_ROUND_S
+            is_long, is_enough, self.pruned = rig.ranks.any(
+                is_long,
+                is_long and self._is_enough(elapsed_s),
+                self._is_hopeless(samples, elapsed_s),
+            )
+            if not (is_long or self.pruned):
+                return False
+        is_over = bool(self.round_ends) and (is_enough or self.pruned)
         if is_over or not self.round_ends:
-            self._rig.synchronize()
-        self.round_ends.append((samples, time.perf_counter() - started))
+            rig.synchronize()
+        self.round_ends.append((samples, rig.now_s() - started))
         return is_over
 
-    def _is_enough(self, samples: int, elapsed_s: float) -> bool:
-        command = self._command
+    @property
+    def _steady_rounds(self) -> int:
+        return self.batches // self._round_batches - 1
+
+    def _is_hopeless(self, samples: int, elapsed_s: float) -> bool:
         warm_samples, warm_s = self.round_ends[0]
-        window_s = elapsed_s - warm_s
-        rounds = self.batches // self._round_batches - 1
-        rate = (samples - warm_samples) / window_s
-        if window_s >= _PRUNE_AFTER_S and rounds >= 2 and rate < command.prune_below_samples_per_s:
-            self.pruned = True
-            return True
+        if elapsed_s - warm_s < _PRUNE_AFTER_S or self._steady_rounds < 2:
+            return False
+        return (samples - warm_samples) / (
+            elapsed_s - warm_s
+        ) < self._command.prune_below_samples_per_s
+
+    def _is_enough(self, elapsed_s: float) -> bool:
+        command, window_s = self._command, elapsed_s - self.round_ends[0][1]
         if window_s >= command.max_s:
-            return rounds >= 2 or window_s >= 2 * command.max_s
+            return self._steady_rounds >= 2 or window_s >= 2 * command.max_s
         return window_s >= command.min_s and self.batches >= self._batches_to_outlast_buffer

@@ -32,7 +32,8 @@ class Greedy(torch.nn.Module):
         return self.head(inputs.flatten(1)[:, :8])
 
 def pooling():
-    return torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, 10))
+    layers = torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, 10)
+    return torch.nn.Sequential(*layers)
 
 if __name__ == "__main__":
     import autotune
@@ -40,7 +41,8 @@ if __name__ == "__main__":
 
     model = torchvision.models.resnet50().cuda()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
-    loader = torch.utils.data.DataLoader(Photos(12_000, 224), shuffle=True, **autotune.load().dataloader)
+    settings = autotune.load().dataloader
+    loader = torch.utils.data.DataLoader(Photos(12_000, 224), shuffle=True, **settings)
     for epoch in range(2):
         torch.cuda.synchronize()
         started = time.perf_counter()

@@ -1,0 +1,161 @@
+"""A record's pictures, as SVG."""
+
+from __future__ import annotations
+
+import io
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+
+from autotune.records import Record, Trial
+from autotune.report import wording
+from autotune.units import GIB, format_rate, format_size
+
+_BLUE, _GREEN, _ORANGE, _RED, _GREY = "#2563eb", "#15803d", "#ea8a1a", "#dc2626", "#6b7280"
+_STYLE = {
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "svg.hashsalt": "dltune",
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    svg: str
+
+
+def _legend_below(axes: Axes, columns: int) -> None:
+    axes.figure.legend(loc="outside lower center", ncols=columns)
+
+
+def _has_failed(trial: Trial) -> bool:
+    return trial.outcome not in ("ok", "pruned")
+
+
+def _throughput(axes: Axes, record: Record, knob: str) -> bool:
+    trials = [
+        t for t in record.trials if knob in t.dataloader and (t.samples_per_s or _has_failed(t))
+    ]
+    steps = record.step_ceilings if knob == "batch_size" else []
+    failed_at = {t.dataloader[knob]: t.outcome for t in trials if _has_failed(t)}
+    failed_at |= {size: "memory" for size, rate in steps if rate is None}
+    values = sorted({t.dataloader[knob] for t in trials} | {size for size, _ in steps})
+    if not values or (knob == "batch_size" and len(values) < 2):
+        return False
+    repeats: dict[str, list[Trial]] = defaultdict(list)
+    for trial in trials:
+        if trial.samples_per_s:
+            repeats[repr((trial.dataloader, trial.env))].append(trial)
+    for number, group in enumerate(repeats.values()):
+        rate = statistics.fmean(trial.samples_per_s or 0 for trial in group)
+        error = 2 * rate * max(trial.relative_error or 0 for trial in group)
+        place, label = (
+            values.index(group[0].dataloader[knob]),
+            "trial, ±95%" if not number else None,
+        )
+        axes.errorbar(place, rate, error, fmt="o", color=_BLUE, alpha=0.7, capsize=3, label=label)
+    if record.measured.samples_per_s and record.dataloader.get(knob) in values:
+        place = values.index(record.dataloader[knob])
+        axes.plot(
+            place, record.measured.samples_per_s, "*", color=_GREEN, ms=16, zorder=5, label="chosen"
+        )
+    _ceiling(axes, record, [(values.index(size), rate) for size, rate in steps if rate])
+    if failed_at:
+        places = [values.index(value) for value in failed_at]
+        axes.plot(
+            places, [0] * len(places), "x", color=_RED, ms=9, mew=2, clip_on=False, label="failed"
+        )
+    axes.set_xticks(range(len(values)), [str(value) for value in values])
+    axes.set(xlabel=knob, ylabel="samples/s", xlim=(-0.5, len(values) - 0.5))
+    axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
+    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+    _legend_below(axes, 4)
+    return True
+
+
+def _ceiling(axes: Axes, record: Record, by_place: list[tuple[int, float]]) -> None:
+    if by_place:
+        axes.plot(*zip(*by_place, strict=True), ".--", color=_GREY, label="ceiling")
+    elif record.measured.ceiling_samples_per_s:
+        axes.axhline(record.measured.ceiling_samples_per_s, ls="--", color=_GREY, label="ceiling")
+
+
+def _step_time(axes: Axes, record: Record) -> bool:
+    measured = record.measured
+    runs = [
+        ("after", measured.samples_per_s, measured.data_wait_share),
+        ("before", measured.baseline_samples_per_s, measured.baseline_data_wait_share),
+    ]
+    size = record.dataloader.get("batch_size") or 1
+    known = [(name, rate, wait) for name, rate, wait in runs if rate and wait is not None]
+    if not known:
+        return False
+    names = [f"{name}\n{format_rate(rate)}/s" for name, rate, _ in known]
+    totals_ms = [1000 * size * record.job.ranks / rate for _, rate, _ in known]
+    waits_ms = [total * wait for total, (_, _, wait) in zip(totals_ms, known, strict=True)]
+    steps_ms = [total - wait for total, wait in zip(totals_ms, waits_ms, strict=True)]
+    axes.barh(names, steps_ms, 0.5, color=_BLUE, label="the step")
+    axes.barh(names, waits_ms, 0.5, left=steps_ms, color=_ORANGE, label="waiting for data")
+    axes.set_xlabel(f"milliseconds per {size} samples" if size > 1 else "milliseconds per sample")
+    _legend_below(axes, 2)
+    return True
+
+
+def _memory(axes: Axes, record: Record) -> bool:
+    rows = [(name, peak, limit) for name, peak, limit in wording.resources(record) if limit][::-1]
+    if not rows:
+        return False
+    shares = [100 * peak / limit for _, peak, limit in rows]
+    colors = [_RED if share > 100 else _BLUE for share in shares]
+    bars = axes.barh([name for name, _, _ in rows], shares, 0.5, color=colors)
+    axes.bar_label(
+        bars, [f"{format_size(peak)} of {format_size(limit)}" for _, peak, limit in rows], padding=4
+    )
+    axes.axvline(100, ls="--", color=_RED)
+    axes.set(
+        xlabel="% of the limit", xlim=(0, max(105, max(shares) + 50)), ylim=(-0.7, len(rows) - 0.3)
+    )
+    return True
+
+
+def _projection(axes: Axes, record: Record) -> bool:
+    if len(record.projected_host_bytes) < 2:
+        return False
+    epochs, sizes = zip(*record.projected_host_bytes, strict=True)
+    axes.plot(epochs, [size / GIB for size in sizes], color=_BLUE, label="projected")
+    if record.limits.host_bytes:
+        axes.axhline(record.limits.host_bytes / GIB, ls="--", color=_RED, label="limit")
+    axes.set(xlabel="epoch", ylabel="host memory, GiB", ylim=(0, 1.05 * axes.get_ylim()[1]))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    _legend_below(axes, 2)
+    return True
+
+
+_CHARTS: dict[str, Callable[[Axes, Record], bool]] = {
+    "Throughput against workers": lambda axes, record: _throughput(axes, record, "num_workers"),
+    "Throughput against batch size": lambda axes, record: _throughput(axes, record, "batch_size"),
+    "Where a step's time goes": _step_time,
+    "Peak memory against its limits": _memory,
+    "Memory over the planned run": _projection,
+}
+
+
+def charts(record: Record) -> list[Chart]:
+    """Return the charts for which the record has anything to show."""
+    found = []
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        for title, draw in _CHARTS.items():
+            figure, svg = Figure(figsize=(5.2, 3.1), layout="constrained"), io.StringIO()
+            if draw(figure.add_subplot(), record):
+                figure.savefig(svg, format="svg", metadata={"Date": None})
+                found.append(Chart(title, svg.getvalue()))
+    return found

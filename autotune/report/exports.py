@@ -1,0 +1,190 @@
+"""A config's settings in other tools' words. Text from the config stays text in all of them."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.config import Config
+from autotune.errors import UsageError, suggest
+from autotune.settings import DEFAULT_PREFETCH
+from autotune.yaml_text import dump
+
+# With the value that leaving each one out is taken to mean.
+_SETTINGS: dict[str, Any] = {
+    "batch_size": None,
+    "num_workers": 0,
+    "pin_memory": False,
+    "persistent_workers": False,
+    "prefetch_factor": DEFAULT_PREFETCH,
+    "multiprocessing_context": None,
+    "drop_last": False,
+    "gradient_accumulation": 1,
+}
+_GLOBAL_BATCH_SIZE = "global_batch_size"
+_HUGGING_FACE_NAMES = {
+    "batch_size": "per_device_train_batch_size",
+    "num_workers": "dataloader_num_workers",
+    "pin_memory": "dataloader_pin_memory",
+    "persistent_workers": "dataloader_persistent_workers",
+    "prefetch_factor": "dataloader_prefetch_factor",
+    "drop_last": "dataloader_drop_last",
+    "gradient_accumulation": "gradient_accumulation_steps",
+}
+_LOADER_SETTINGS = [name for name in _SETTINGS if name != "gradient_accumulation"]
+
+
+def _word(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _python(values: Mapping[str, Any], env: Mapping[str, str]) -> str:
+    lines = []
+    if env:
+        lines += [
+            "import os",
+            "",
+            "# Before importing NumPy or torch:",
+            f"os.environ.update({env!r})",
+            "",
+        ]
+    loader = {name: value for name, value in values.items() if name != "gradient_accumulation"}
+    lines += ["dataloader_kwargs = {", *(f"    {k!r}: {v!r}," for k, v in loader.items()), "}"]
+    if "gradient_accumulation" in values:
+        lines.append(f"gradient_accumulation = {values['gradient_accumulation']}")
+    return "\n".join(lines) + "\n"
+
+
+def _arguments(values: Mapping[str, Any], env: Mapping[str, str]) -> str:
+    """A name with dashes in front is a flag; any other is written name=value, as Hydra reads."""
+    words = []
+    for name, value in values.items():
+        if not name.startswith("-"):
+            words.append(f"{name}={_word(value)}")
+        elif value is not None and value is not False:
+            words += [name] if value is True else [name, _word(value)]
+    return shlex.join(words) + "\n"
+
+
+def _variables(values: Mapping[str, Any], env: Mapping[str, str]) -> str:
+    known = {name: _word(value) for name, value in values.items() if value is not None}
+    return "".join(
+        f"export {name}={shlex.quote(text)}\n" for name, text in {**known, **env}.items()
+    )
+
+
+def _json(values: Mapping[str, Any], env: Mapping[str, str]) -> str:
+    return json.dumps(values, indent=2) + "\n"
+
+
+def _nested_yaml(values: Mapping[str, Any], env: Mapping[str, str]) -> str:
+    tree: dict[str, Any] = {}
+    for name, value in values.items():
+        *parents, leaf = name.split(".")
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[leaf] = value
+    return dump(tree)
+
+
+@dataclass(frozen=True)
+class _Format:
+    names: Mapping[str, str]
+    write: Callable[[Mapping[str, Any], Mapping[str, str]], str]
+    name_pattern: str = r"[A-Za-z_]\w*"
+    has_env: bool = False
+    # A data module or a script refuses arguments that it lacks, so needless ones are left out.
+    only_what_matters: bool = False
+
+
+_FORMATS = {
+    "python": _Format({name: name for name in _SETTINGS}, _python, has_env=True),
+    "args": _Format(
+        {name: f"--{name.replace('_', '-')}" for name in _SETTINGS},
+        _arguments,
+        r"[-+]{0,2}[A-Za-z_][\w.-]*",
+        only_what_matters=True,
+    ),
+    "env": _Format(
+        {name: f"DLTUNE_{name.upper()}" for name in _SETTINGS}, _variables, has_env=True
+    ),
+    "hf": _Format(_HUGGING_FACE_NAMES, _json),
+    "lightning": _Format(
+        {name: f"data.{name}" for name in _LOADER_SETTINGS}
+        | {"gradient_accumulation": "trainer.accumulate_grad_batches"},
+        _nested_yaml,
+        r"[A-Za-z_]\w*(\.\w+)*",
+        only_what_matters=True,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Export:
+    text: str
+    warnings: list[str]
+
+
+def _renames(pairs: Sequence[str], pattern: str) -> dict[str, str]:
+    known, renames = [*_SETTINGS, _GLOBAL_BATCH_SIZE], {}
+    for pair in pairs:
+        setting, equals, name = pair.partition("=")
+        setting = setting.replace("-", "_")
+        if setting not in known:
+            listing = f"The settings are: {', '.join(known)}."
+            raise UsageError(
+                f"--map: there is no setting '{setting}'.", suggest(setting, known, listing)
+            )
+        if not equals or (name and not re.fullmatch(pattern, name, re.ASCII)):
+            raise UsageError(
+                f"--map '{pair}' does not give a name that this format can use.",
+                f"Write {setting}=NAME, or {setting}= to leave it out.",
+            )
+        renames[setting] = name
+    return renames
+
+
+def _require_distinct(names: Sequence[str]) -> None:
+    for position, name in enumerate(names):
+        for other in names[:position]:
+            if f"{name}.".startswith(f"{other}.") or other.startswith(f"{name}."):
+                raise UsageError(
+                    f"'{name}' clashes with '{other}'.", "Give each its own with --map."
+                )
+
+
+def export(config: Config, format_name: str, pairs: Sequence[str]) -> Export:
+    if format_name not in _FORMATS:
+        remedy = suggest(format_name, _FORMATS, f"The formats are: {', '.join(_FORMATS)}.")
+        raise UsageError(f"There is no format '{format_name}'.", remedy)
+    if not config.dataloader:
+        raise UsageError("The file has no dataloader block.", "Run `dltune profile` first.")
+    chosen, renames = _FORMATS[format_name], _renames(pairs, _FORMATS[format_name].name_pattern)
+    values = dict(config.dataloader)
+    if config.gradient_accumulation > 1 or "gradient_accumulation" in renames:
+        values["gradient_accumulation"] = config.gradient_accumulation
+    mattering = [name for name, value in values.items() if value not in (None, _SETTINGS[name])]
+    names = {**chosen.names, **renames}
+    if _GLOBAL_BATCH_SIZE in renames and values.get("batch_size"):
+        values = {_GLOBAL_BATCH_SIZE: values["batch_size"] * config.job.ranks} | values
+        names["batch_size"] = renames.get("batch_size", "")
+        mattering.remove("batch_size")
+    wanted = {*mattering, *renames, "num_workers"} if chosen.only_what_matters else set(values)
+    kept = [name for name in values if name in wanted and names.get(name)]
+    _require_distinct([names[name] for name in kept])
+    warnings = [
+        f"this export has no place for {name}={_word(values[name])}, which mattered. "
+        "Set it in the code that builds the loader."
+        for name in mattering
+        if name not in kept
+    ]
+    if config.env and not chosen.has_env:
+        warnings.append(
+            f"this export has no place for {', '.join(config.env)}. Use --format env too."
+        )
+    return Export(chosen.write({names[name]: values[name] for name in kept}, config.env), warnings)

@@ -1,0 +1,33 @@
+"""A record as one HTML page that needs no network."""
+
+from __future__ import annotations
+
+import base64
+from typing import Any
+
+import jinja2
+
+from autotune.records import Record
+from autotune.report import wording
+from autotune.report.charts import charts
+from autotune.report.literal import literal
+from autotune.units import format_duration, format_rate
+
+
+def _shown(value: Any) -> Any:
+    return literal(value) if type(value) is str else value
+
+
+def html(record: Record) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        finalize=_shown,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"rate": format_rate, "duration": format_duration}
+    pictures = [(c.title, base64.b64encode(c.svg.encode()).decode()) for c in charts(record)]
+    template = environment.get_template("page.html.jinja")
+    return template.render(record=record, wording=wording, pictures=pictures)

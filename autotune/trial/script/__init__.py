@@ -1,0 +1,1 @@
+"""Running an unmodified training script as a trial."""

@@ -1,0 +1,179 @@
+"""Two real gloo ranks, on one node and on two."""
+
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from running import ROOT, Run, dltune, require, source_at, wait_until, write_config
+
+from autotune import UsageError
+from autotune.job import Job
+from autotune.measure.rendezvous import placed
+
+TWO_RANKS = ("--nproc-per-node", 2, "--json")
+LINEAR = {"model": "variations:linear", "epochs": 4}
+
+
+def test_memory_is_summed_over_the_ranks_of_a_node(tmp_path):
+    job = {**LINEAR, "max_memory": "1700MiB", "effective_batch_size": 64, "batch_size": 16}
+    write_config(tmp_path, "rank_faults:SlowHeavyWorkerState", job)
+
+    alone = dltune(tmp_path, "check")
+    together = dltune(tmp_path, "check", *TWO_RANKS)
+    tuned = dltune(tmp_path, "profile", "--config", "dltune.yaml", *TWO_RANKS)
+
+    assert alone.status == 0, alone
+    assert [finding["code"] for finding in together.errors] == ["host-memory"]
+    assert tuned.status == 0, tuned
+    assert tuned.record["dataloader"]["num_workers"] <= 1
+    assert 600 << 20 < tuned.record["measured"]["peak_host_bytes"] < 1700 << 20
+    assert tuned.record["gradient_accumulation"] == 2
+    assert tuned.record["coverage"]["samples_read"] == 512
+
+
+@pytest.mark.parametrize(
+    ("where", "fault", "code", "line"),
+    [
+        ("step", "oom", "device-memory", "raise torch.OutOfMemoryError"),
+        ("step", "segfault", "worker-death", "string_at"),
+        ("step", "hang", "hang", "time.sleep"),
+        ("data", "hang", "hang", "time.sleep"),
+    ],
+)
+def test_a_fault_in_one_rank_is_named_as_that_ranks(tmp_path, where, fault, code, line):
+    in_step = {"model": "rank_faults:FaultInStep", "model_args": {"fault": fault}}
+    job = {
+        **LINEAR,
+        "hang_timeout": "4s",
+        **(in_step if where == "step" else {"args": {"fault": fault}}),
+    }
+    write_config(tmp_path, "faults:Healthy" if where == "step" else "rank_faults:FaultInData", job)
+
+    result = dltune(tmp_path, "check", *TWO_RANKS)
+
+    (finding,) = result.errors
+    assert (result.status, finding["code"], finding["rank"]) == (1, code, 1), result
+    assert line in source_at(finding["location"])
+
+
+@pytest.mark.parametrize(
+    ("target", "arguments", "expected"),
+    [
+        ("Stream", {}, []),
+        ("Stream", {"split_by_rank": False}, [("wrong-data", None)]),
+        ("Stream", {"lengths": [256, 192]}, [("hang", 1)]),
+        ("SlowRank", {}, [("straggler", 1)]),
+    ],
+)
+def test_streams_and_stragglers(tmp_path, target, arguments, expected):
+    write_config(tmp_path, f"rank_faults:{target}", {**LINEAR, "args": arguments}, num_workers=0)
+    result = dltune(tmp_path, "check", *TWO_RANKS)
+    assert [(f["code"], f.get("rank")) for f in result.findings()] == expected, result
+
+
+@pytest.fixture
+def private_network():
+    """A prefix that runs commands in one network namespace, which has only a loopback."""
+    require(["unshare", "-Urn"])
+    bring_up = (
+        "import fcntl, socket, struct, sys\n"
+        "fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 0x41))\n"
+        "print(flush=True); sys.stdin.read()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["unshare", "-Urn", sys.executable, "-c", bring_up], **pipes) as holder:
+        holder.stdout.readline()
+        yield ["nsenter", "-t", str(holder.pid), "-U", "-n", "--preserve-credentials"]
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "lightning"])
+def test_scripts_that_start_their_own_ranks(tmp_path, private_network, launcher):
+    scripts, torchrun = ROOT / "tests" / "scripts", Path(sys.executable).with_name("torchrun")
+    command = {
+        "torchrun": [torchrun, "--nproc-per-node", 2, scripts / "plain.py"],
+        "lightning": [sys.executable, scripts / "with_lightning.py", "--devices", 2],
+    }[launcher]
+    options = ("--json", "--epochs", 4, "--num-workers", 1, "--prefetch-factor", 2)
+
+    result = dltune(
+        tmp_path, "profile", *options, "--", *command, prefix=private_network, env=LOOPBACK
+    )
+
+    assert result.status == 0, result
+    assert result.record["job"]["nproc_per_node"] == 2
+    assert result.record["coverage"]["share"] == 1
+    assert "DataLoader(" in source_at(result.record["loader_location"])
+
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+
+
+@pytest.fixture
+def start_node(tmp_path, private_network):
+    with contextlib.ExitStack() as stack:
+
+        def start(node, *arguments):
+            (folder := tmp_path / f"node{node}").mkdir()
+            place = ("--nnodes", 2, "--node-rank", node, "--rdzv-endpoint", "127.0.0.1:29450")
+            run = Run(folder, *arguments, *place, "--json", prefix=private_network, env=LOOPBACK)
+            stack.callback(run.process.kill)
+            return run
+
+        yield start
+
+
+JOB = ("profile", "workloads:Light", "--model", "workloads:fast_device", "--batch-size", 32)
+
+
+def test_two_nodes_agree_on_one_result(tmp_path, start_node):
+    nodes = [start_node(node, *JOB, "--epochs", 4) for node in (0, 1)]
+
+    first, second = (node.finish() for node in nodes)
+
+    assert (first.status, second.status) == (0, 0), (first, second)
+    assert first.record == second.record
+    assert first.record["coverage"]["samples_read"] == 1024
+    assert (tmp_path / "node0" / "dltune.yaml").exists()
+    assert not list((tmp_path / "node1").iterdir())
+
+
+def test_a_fault_on_the_second_node_ends_both_with_its_rank(start_node):
+    job = ("profile", "faults:Healthy", "--model", "rank_faults:FaultInStep")
+    nodes = [start_node(node, *job, "--model-arg", "fault=segfault") for node in (0, 1)]
+
+    for result in [node.finish() for node in nodes]:
+        assert (result.status, result.errors[0]["rank"]) == (1, 1), result
+
+
+@pytest.mark.parametrize("killed", [0, 1])
+def test_losing_a_node_ends_the_other(start_node, killed):
+    nodes = [start_node(node, *JOB) for node in (0, 1)]
+    nodes[0].wait_for_line("search")
+
+    nodes[killed].process.kill()
+
+    survivor = nodes[1 - killed].finish()
+    assert survivor.status == 2
+    assert f"Node {killed} was lost" in survivor.stderr
+    wait_until(lambda: not nodes[killed].processes())
+
+
+def test_a_node_that_never_joins(start_node):
+    result = start_node(0, *JOB, "--budget", "8s").finish()
+    assert result.status == 2
+    assert "Node 1 did not join" in result.stderr
+
+
+def test_slurm_says_where_a_node_stands():
+    slurm = {
+        "SLURM_STEP_NUM_NODES": "3",
+        "SLURM_NODEID": "2",
+        "SLURM_STEP_NODELIST": "gpu[07,09],a",
+    }
+    job = placed(Job(nproc_per_node=8), slurm)
+    assert (job.ranks, job.node_rank, job.rdzv_endpoint) == (24, 2, "gpu07:29450")
+    assert placed(Job(), slurm).ranks == 1
+    with pytest.raises(UsageError, match="--node-rank"):
+        placed(Job(nnodes=2), {})

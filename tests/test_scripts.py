@@ -1,0 +1,164 @@
+"""Tuning unmodified training scripts, with the real libraries."""
+
+import shlex
+import shutil
+import sys
+
+import pytest
+from running import ROOT, dltune, source_at
+
+import autotune
+
+SHORT = ("--epochs", 4)
+# In a namespace of its own, with no right to make another: as in many containers.
+NO_OVERLAY = [
+    *("unshare", "-Ur", "sh", "-c"),
+    'echo 0 > /proc/sys/user/max_user_namespaces && exec setpriv --bounding-set -all "$@"',
+    "-",
+]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    shutil.copytree(ROOT / "tests" / "scripts", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "runs" / "checkpoint-1").mkdir(parents=True)
+    for name in ("last.pt", "log.txt", "checkpoint-1/model.safetensors"):
+        (tmp_path / "runs" / name).write_text("a week of training")
+    return tmp_path
+
+
+def contents(folder):
+    return {str(p.relative_to(folder)): p.is_file() and p.read_bytes() for p in folder.rglob("*")}
+
+
+def tune(folder, *script, options=SHORT, **keywords):
+    return dltune(folder, "profile", "--json", *options, "--", sys.executable, *script, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("script", "built_by", "batch_size"),
+    [
+        ("plain.py", "training = DataLoader(", 32),
+        ("with_lightning.py", "DataLoader(self.training", 32),
+        ("with_hugging_face.py", "transformers.Trainer(", 8),
+    ],
+)
+def test_an_unmodified_script_is_tuned_and_no_file_changes(folder, script, built_by, batch_size):
+    before = contents(folder)
+
+    result = tune(folder, script)
+
+    assert result.status == 0, result
+    after = contents(folder)
+    assert after.pop("dltune.yaml") and after.pop("dltune.json")
+    assert after == before
+    record = result.record
+    assert built_by in source_at(record["loader_location"])
+    assert record["loader_location"] in result.stderr
+    assert record["dataloader"]["batch_size"] == record["baseline"]["batch_size"] == batch_size
+    assert record["baseline"]["num_workers"] == 0
+    assert any(trial["dataloader"]["num_workers"] for trial in record["trials"])
+    assert record["coverage"]["share"] == 1 and record["skipped_checks"]
+
+
+def test_placeholders_give_a_command_and_a_config_that_passes_check(folder):
+    flags = ("--batch-size={batch_size}", "--workers", "{num_workers}", "--ignored", "a b;c")
+    options = (*SHORT, "--batch-size", "16,32", "--num-workers", "0..2")
+
+    result = tune(folder, "plain.py", *flags, options=options)
+
+    assert result.status == 0, result
+    loader = autotune.load(folder / "dltune.yaml").dataloader
+    filled = [flag.format(**loader) for flag in flags]
+    assert shlex.join([sys.executable, "plain.py", *filled]) in result.stderr
+    assert {trial["dataloader"]["persistent_workers"] for trial in result.record["trials"]} == {
+        False
+    }
+    assert dltune(folder, "check").status == 0
+
+
+def test_a_fault_in_a_script_is_diagnosed(folder):
+    result = tune(folder, "plain.py", "--data", "faults:DecoderSegfault", "--workers", 2)
+
+    (finding,) = result.errors
+    assert (result.status, finding["code"], finding["index"]) == (1, "worker-death", 400)
+
+
+TWO_LOADERS = """
+import torch
+from workloads import Light, fast_device
+model = fast_device()
+labelled = torch.utils.data.DataLoader(Light(512, 0), 32)
+unlabelled = torch.utils.data.DataLoader(Light(512, 0), 16)
+while True:
+    for (inputs, _), (more, _) in zip(labelled, unlabelled):
+        (model(inputs).sum() + model(more).sum()).backward()
+"""
+
+
+def test_one_of_several_loaders_can_be_chosen(folder):
+    (folder / "two.py").write_text(TWO_LOADERS)
+
+    unchosen = tune(folder, "two.py")
+    chosen = tune(folder, "two.py", options=(*SHORT, "--loader", "two.py:6", "--num-workers", 0))
+
+    assert unchosen.status == 2
+    assert all(words in unchosen.stderr for words in ("two.py:5", "two.py:6", "--loader FILE:LINE"))
+    assert chosen.record["dataloader"]["batch_size"] == 16, chosen
+
+
+@pytest.mark.parametrize(
+    ("script", "says"),
+    [
+        (
+            ["plain.py", "--ignored", "{num_workers}"],
+            "passed num_workers=2, but its training loader",
+        ),
+        (["plain.py", "--epochs", "0"], "no training loader"),
+        (["plain.py", "--wokers", "2"], "unrecognized arguments: --wokers"),
+        (["plain.py", "--workers", "{num_worker}"], "Did you mean 'num_workers'"),
+        (["-c", "input('log in? ')"], "waits for input"),
+    ],
+)
+def test_a_script_that_cannot_be_tuned(folder, script, says):
+    result = tune(folder, *script)
+    assert result.status == 2, result
+    assert says in result.stderr
+
+
+def test_trackers_are_switched_off(folder):
+    result = tune(folder, "-c", "import os; print('mode:', os.environ['WANDB_MODE'])")
+    assert "mode: disabled" in result.stderr
+
+
+def test_without_an_overlay_a_write_is_blocked_and_named(folder):
+    before = contents(folder)
+    options = (*SHORT, "--num-workers", 0)
+
+    blocked = tune(folder, "plain.py", options=options, prefix=NO_OVERLAY)
+
+    if "neither an overlay nor Landlock" in blocked.stderr:
+        pytest.skip("this kernel has no Landlock")
+    assert blocked.status == 2 and contents(folder) == before
+    assert "writing runs/log.txt" in blocked.stderr
+    assert f"--allow-write {folder / 'runs'}" in blocked.stderr
+    redirected = tune(folder, "plain.py", "--out", "{scratch}", options=options, prefix=NO_OVERLAY)
+    assert redirected.status == 0, redirected
+
+
+def test_an_allowed_path_is_really_written(folder):
+    tune(
+        folder, "-c", "open('runs/new', 'w'); open('other', 'w')", options=("--allow-write", "runs")
+    )
+    assert (folder / "runs" / "new").exists() and not (folder / "other").exists()
+
+
+def test_with_no_guard_at_all_it_refuses_unless_told(folder):
+    prefix = [sys.executable, str(ROOT / "tests" / "lab" / "old_kernel.py")]
+    script = ("-c", "open('written', 'w')")
+
+    refused = tune(folder, *script, prefix=prefix)
+    assert "--no-write-guard" in refused.stderr and not (folder / "written").exists()
+
+    tune(folder, *script, options=["--no-write-guard"], prefix=prefix)
+    assert (folder / "written").exists()
