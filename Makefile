@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test faults lint gpu-check
+.PHONY: demo test test-all faults lint bench gpu-check
 
 $(VENV)/.demo: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -19,6 +19,9 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest
 
+test-all: $(VENV)/.dev
+	$(BIN)/python -m pytest -m 'not faults'
+
 faults: $(VENV)/.dev
 	$(BIN)/python -m pytest -m '' tests/test_fault_table.py
 
@@ -26,6 +29,18 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The peer goes into an environment of its own, which borrows everything else from $(VENV).
+$(VENV)-bench/.ready: $(VENV)/.demo
+	$(BIN)/python -m venv $(VENV)-bench
+	$(BIN)/python -c 'import site; print("import site; site.addsitedir(%r)" % site.getsitepackages()[0])' \
+		> "$$($(VENV)-bench/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
+	$(VENV)-bench/bin/python -m pip install --quiet loadtune==0.3.0
+	touch $@
+
+bench: $(VENV)-bench/.ready
+	$(VENV)-bench/bin/python benchmarks/compare.py $(BENCH_OPTIONS)
+	$(VENV)-bench/bin/python benchmarks/simulation.py
 
 # Runs in the current environment, so that it tests the torch that is already set up for the GPU.
 gpu-check:

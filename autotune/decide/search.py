@@ -18,6 +18,7 @@ from autotune.decide.space import Space
 from autotune.job import MAX_WORKERS
 from autotune.settings import Settings
 
+MAX_TRIALS = 9  # the final adds at most six
 # Zero stands for None. Optuna refuses distributions that change, so these are the widest.
 _KNOBS: dict[str, BaseDistribution] = {
     "batch_size": IntDistribution(0, 10**9),

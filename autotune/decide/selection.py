@@ -1,10 +1,9 @@
-"""What to try next, which settings reach the final, and which of those wins."""
+"""Which settings to try next."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
 
 from autotune.decide.rates import Measurement
 from autotune.decide.space import Space
@@ -12,13 +11,11 @@ from autotune.decide.surrogate import Belief, beliefs
 from autotune.settings import DEFAULT_PREFETCH, Settings
 
 TIE = 0.015  # settings this close in speed count as equal
-NEGLIGIBLE_RESTART_SHARE = 0.005
 _WORTH_A_TRIAL = 0.035
 _OPTIMISM = 1.0  # standard errors
 _DOUBT_PER_DOUBLING = 0.02
-_REACH = 1.4
-_IN_CONTENTION = 0.04
-_MAX_FINALISTS = 3
+_REACH, _FEEDING_MARGIN = 1.4, 1.1
+_SATURATED = 1.3  # times the cores, so that none idles behind a slow batch
 _WORTHWHILE_SAVING = 0.8
 
 
@@ -34,7 +31,7 @@ def cheapness(settings: Settings) -> tuple[int, ...]:
     )
 
 
-def _cheapest_tie(log_rates: Mapping[Settings, float], tie: float = TIE) -> Settings:
+def cheapest_tie(log_rates: Mapping[Settings, float], tie: float = TIE) -> Settings:
     best = max(log_rates.values())
     return min((s for s, rate in log_rates.items() if rate >= best - tie), key=cheapness)
 
@@ -56,67 +53,77 @@ def next_trial(space: Space, measured: Sequence[Measurement]) -> Settings | None
         if hope > best + _WORTH_A_TRIAL
     }
     if promising:
-        return _cheapest_tie(promising, TIE / 2)
-    # Nothing looks faster. Something much cheaper may be as fast.
-    leader = _cheapest_tie(known)
+        return cheapest_tie(promising, TIE / 2)
+    leader = cheapest_tie(known)
+    return _better_fed(space, leader, measured, untried) or _much_cheaper(leader, best, untried)
+
+
+def _better_fed(
+    space: Space, leader: Settings, measured: Sequence[Measurement], untried: Collection[Settings]
+) -> Settings | None:
+    """Whatever was predicted, a trainer seen to starve while cores idle needs more workers."""
+    starved = min(one.starved_share for one in measured if one.settings == leader)
+    alike = [
+        s for s in (*untried, *(one.settings for one in measured)) if _batches_alike(s, leader)
+    ]
+    more = [s for s in alike if s.num_workers > leader.num_workers]
+    is_starved = leader.num_workers and starved > _WORTH_A_TRIAL and _cpu_load(space, leader) < 1
+    if not (is_starved and more) or any(s not in untried for s in more):
+        return None
+    wanted = _FEEDING_MARGIN * leader.num_workers / max(0.05, 1 - starved)
+    return min(more, key=lambda s: (abs(s.num_workers - wanted), -space.model.samples_per_s(s)))
+
+
+def _much_cheaper(
+    leader: Settings, best: float, untried: Mapping[Settings, Belief]
+) -> Settings | None:
     as_fast = [s for s, belief in untried.items() if belief.mean >= best - TIE / 2]
     cheapest = min(as_fast, key=cheapness, default=leader)
     return cheapest if cheapest.num_workers < _WORTHWHILE_SAVING * leader.num_workers else None
+
+
+def _batches_alike(left: Settings, right: Settings) -> bool:
+    return (left.batch_size, left.pin_memory) == (right.batch_size, right.pin_memory)
+
+
+def _cpu_load(space: Space, settings: Settings) -> float:
+    """Return the cores that busy workers would take, over the cores there are."""
+    samples = space.model.samples
+    return settings.num_workers * samples.cpu_s / samples.wall_s / space.model.cpus
 
 
 def _hope(
     space: Space, settings: Settings, belief: Belief, measured: Sequence[Measurement]
 ) -> float:
     """Return the most that can be hoped for, as a logarithm."""
-    attainable = space.model.attainable_samples_per_s
-    bounds = [attainable(settings)]
-    alike = [one for one in measured if one.settings.pin_memory == settings.pin_memory]
-    for one in alike:
-        # More workers can win back only the time that was spent waiting for them.
-        if 0 < one.settings.num_workers <= settings.num_workers and one.starved_share < 1:
-            unstarved = one.samples_per_s / (1 - one.starved_share)
-            doublings = abs(math.log2((settings.batch_size or 1) / (one.settings.batch_size or 1)))
-            slack = 1 + one.relative_error + _DOUBT_PER_DOUBLING * doublings
-            bounds.append(unstarved * slack * attainable(settings) / attainable(one.settings))
-    return min(belief.mean + _OPTIMISM * belief.error, math.log(min(bounds)))
+    bounds = (_bound(space, settings, one) for one in measured)
+    bound = min(space.model.attainable_samples_per_s(settings), *bounds, math.inf)
+    return min(belief.mean + _OPTIMISM * belief.error, math.log(bound))
+
+
+def _bound(space: Space, settings: Settings, one: Measurement) -> float:
+    """Return how fast ``settings`` could be, given a trial with no more workers than it has."""
+    model, tried = space.model, one.settings
+    if not 0 < tried.num_workers <= settings.num_workers or tried.pin_memory != settings.pin_memory:
+        return math.inf
+    doublings = abs(math.log2((settings.batch_size or 1) / (tried.batch_size or 1)))
+    known_rate = one.samples_per_s * (1 + _DOUBT_PER_DOUBLING * doublings)
+    # More workers can win back only the time that was spent waiting for them.
+    unstarved = known_rate * (1 + one.relative_error) / max(1e-3, 1 - one.starved_share)
+    bound = (
+        unstarved * model.attainable_samples_per_s(settings) / model.attainable_samples_per_s(tried)
+    )
+    if tried.num_workers == settings.num_workers or _cpu_load(space, tried) >= _SATURATED:
+        # The supply is the same, and the cost model knows the rest well enough.
+        as_predicted = known_rate * model.samples_per_s(settings) / model.samples_per_s(tried)
+        return min(bound, as_predicted * (1 + TIE))
+    return bound
 
 
 def _most_workers_worth_trying(measured: Sequence[Measurement]) -> float:
     """Trials with many workers are slow, so the count grows only as far as the waiting suggests."""
-    reaches = [
-        1 + _REACH * one.settings.num_workers / max(0.05, 1 - one.starved_share)
-        for one in measured
-        if one.settings.num_workers
-    ]
-    return max(reaches, default=math.inf)
-
-
-def finalists(space: Space, measured: Sequence[Measurement]) -> list[Settings]:
-    """Return the measured settings that could be the answer, likeliest first."""
-    eligible = {m.settings: m for m in measured if space.is_safe(m.settings)}
-    eligible = {s: m for s, m in eligible.items() if space.is_asked(s)}
-    if not eligible:
-        return []
-    means = {s: b.mean for s, b in beliefs(space.model, measured, list(eligible)).items()}
-    best = max(means.values())
-    close = sorted((s for s in means if means[s] >= best - _IN_CONTENTION), key=lambda s: -means[s])
-    chosen = list(dict.fromkeys([_cheapest_tie(means), *close]))[:_MAX_FINALISTS]
-    return list(dict.fromkeys(_without_idle_persistence(space, eligible[s]) for s in chosen))
-
-
-def _without_idle_persistence(space: Space, measured: Measurement) -> Settings:
-    """Workers that restart shed leaks and see set_epoch, so they persist only where that pays."""
-    restarting = replace(measured.settings, persistent_workers=False)
-    is_free = "persistent_workers" not in space.frozen_knobs and space.is_asked(restarting)
-    is_negligible = measured.restart_share < NEGLIGIBLE_RESTART_SHARE
-    return (
-        restarting if is_free and is_negligible and space.is_safe(restarting) else measured.settings
-    )
-
-
-def winner(rates: Mapping[Settings, float], own: Settings | None) -> Settings:
-    """Return the cheapest of the fastest. The user's own settings win a tie."""
-    log_rates = {settings: math.log(rate) for settings, rate in rates.items()}
-    if own in log_rates and log_rates[own] >= max(log_rates.values()) - 2 * TIE:
-        return own
-    return _cheapest_tie(log_rates)
+    with_workers = [one for one in measured if one.settings.num_workers]
+    best = max(with_workers, key=lambda one: one.samples_per_s, default=None)
+    if best is None:
+        return math.inf
+    return 1 + _REACH * best.settings.num_workers / max(0.25, 1 - best.starved_share)

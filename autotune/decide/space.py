@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import product
 
-from autotune.decide.costs import CostModel
+from autotune.decide.costs import FORKED_WORKER_BYTES, CostModel
 from autotune.decide.faults import Fault, Origin
 from autotune.decide.ladder import DEVICE_SHARE
 from autotune.job import Job
@@ -19,6 +19,7 @@ _DEEPER_PREFETCH = (4, 8)
 _MIN_WORKER_LIMIT, _WORKERS_PER_CORE = 64, 4
 _HEADROOM = 0.9  # of /dev/shm and of the descriptor limit
 _RETREAT = 0.75  # how far under a failed prediction the next one must be
+_MEMORY_RETREAT = 0.4  # a trial is ended at the limit, so nobody saw how far it would have gone
 
 
 @dataclass(frozen=True)
@@ -159,6 +160,19 @@ class Space:
         counts = self.job.num_workers.among(usual) if self.job.num_workers else usual
         return [n for n in counts if n or not self.job.persistent_workers]
 
+    def with_worker_cost(self, settings: Settings, worker_bytes: int) -> Space:
+        """Return the space once it is known how much memory a trial's workers took in all."""
+        model = self.model
+        if not (settings.num_workers and model.forks(settings)):
+            return self
+        each_bytes = worker_bytes // (settings.num_workers * model.ranks_per_node)
+        gained_bytes = each_bytes - FORKED_WORKER_BYTES - model.batch_bytes(settings)
+        if gained_bytes <= model.reader_bytes:
+            return self
+        # A budget was a stand-in for this knowledge, and was set in the old predictions' terms.
+        budgets = {code: budget for code, budget in self.budgets.items() if code != "host-memory"}
+        return replace(self, model=replace(model, reader_bytes=gained_bytes), budgets=budgets)
+
     def after(self, fault: Fault, settings: Settings) -> Space:
         """Return the space without the settings that would repeat this fault."""
         code, method = fault.finding.code, self.start_method(settings)
@@ -211,7 +225,7 @@ class Space:
         if need <= leanest:
             return replace(self, budgets=self.budgets | {code: -1})
         # What lies above the leanest settings shrinks, and by more if the miss was wide.
-        share = _RETREAT
+        share = _MEMORY_RETREAT if code == "host-memory" else _RETREAT
         if fault.used_bytes and self.limits.host_bytes and fault.used_bytes > leanest:
             share = min(share, (self.limits.host_bytes - leanest) / (fault.used_bytes - leanest))
         return replace(

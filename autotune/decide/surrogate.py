@@ -33,7 +33,7 @@ def _position(settings: Settings) -> list[float]:
         2.0 * (settings.num_workers == 0),
         math.log2(settings.prefetch_factor or 1) / 5,
         math.log2(settings.batch_size or 1) / 4,
-        0.5 * settings.pin_memory,
+        1.5 * settings.pin_memory,
         0.3 * bool(settings.multiprocessing_context),
     ]
 

@@ -77,10 +77,11 @@ class Cluster(Node):
         self._others = range(1, job.nnodes)
         self._number = 0
         self._replies: dict[int, Any] = {}
-        self._relay = Relay(job, lambda: on_tick(()))
+        self._relay = Relay(job)
 
     def meet(self) -> None:
-        self._gather()
+        while len(self._replies) < len(self._others):
+            self._take_replies(_POLL_S)
         for node, introduction in self._replies.items():
             theirs, ours = introduction.job, _shared_options(self._job)
             if differing := sorted(
@@ -203,7 +204,7 @@ class Follower:
             raise _Interrupted
 
     def follow(self) -> Record:
-        self._relay = Relay(self._job, lambda: None)
+        self._relay = Relay(self._job)
         try:
             self._relay.send(
                 0, _Numbered(0, _Introduction(self._node.host, _shared_options(self._job)))

@@ -8,7 +8,6 @@ import enum
 import io
 import pickle
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -40,21 +39,20 @@ class _DataOnly(pickle.Unpickler):
 
 
 class Relay:
-    def __init__(self, job: Job, while_waiting: Callable[[], None]) -> None:
+    def __init__(self, job: Job) -> None:
         assert job.rdzv_endpoint and job.node_rank is not None
         host, _, port = job.rdzv_endpoint.rpartition(":")
-        join_s = min(_DEFAULT_JOIN_S, 0.7 * (job.budget or float("inf")))
+        join_s = min(_DEFAULT_JOIN_S, 0.5 * (job.budget or float("inf")))
         self._tree = ProcessTree()
         try:
             self._tree.start([sys.executable, "-m", "autotune.trial.coordinator"], {}, Path.cwd())
             while not (arrival := self._tree.next_arrival(_POLL_S)):
                 if self._tree.exit_status() is not None:
                     raise self._stopped()
-                while_waiting()
             self._line = arrival[1]
             self._line.send(Rendezvous(host, int(port), job.node_rank, job.nnodes, join_s))
             while not isinstance(self._next(_POLL_S), Joined):
-                while_waiting()
+                pass  # the coordinator bounds this wait
         except BaseException:
             self._tree.close()
             raise

@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
 from dataclasses import replace
 
-from autotune.decide import rates, selection, threads
-from autotune.decide.costs import FORKED_WORKER_BYTES
+from autotune.decide import rates, threads
 from autotune.decide.faults import Fault, Origin
+from autotune.decide.final import Final, finalists
 from autotune.decide.rates import Measurement
-from autotune.decide.search import Outcome, Search
+from autotune.decide.search import MAX_TRIALS, Outcome, Search
 from autotune.decide.space import Space
 from autotune.settings import Settings
 from autotune.stages.bench import Bench, Faulted
 from autotune.stages.logbook import Logbook
 from autotune.stages.trials import Trials, Window
 
-MAX_TRIALS = 15
 _SEARCH_WINDOW, _CONFIRM_WINDOW, _BASELINE_WINDOW = (
     Window(0.7, 2.0),
     Window(1.2, 3.0),
     Window(0.5, 1.0),
 )
 _HOPELESS_SHARE = 0.6
-_MAX_TURNS = 3
-_PRECISE_ENOUGH = 0.03
 
 
 class Unsafe(Exception):
@@ -47,7 +42,7 @@ class Contest:
         self.own = None if space.frozen_knobs else bench.workload.own_settings
         self.trials = Trials(bench, log)
         self.avoided: list[tuple[Settings, Fault]] = []
-        self.confirmed: dict[Settings, list[Measurement]] = defaultdict(list)
+        self._final = Final([])
         self._tried_thread_caps = False
 
     @property
@@ -95,12 +90,8 @@ class Contest:
         """Replace guesses in the cost model by what the trial showed."""
         model = self.space.model
         model = replace(model, epoch_samples=self.trials.stream_samples or model.epoch_samples)
-        if settings.num_workers and model.forks(settings):
-            workers = settings.num_workers * model.ranks_per_node
-            each_bytes = self.trials.last_usage.worker_bytes // workers
-            gained_bytes = each_bytes - FORKED_WORKER_BYTES - model.batch_bytes(settings)
-            model = replace(model, reader_bytes=max(model.reader_bytes, gained_bytes))
-        self.space = replace(self.space, model=model)
+        space = replace(self.space, model=model)
+        self.space = space.with_worker_cost(settings, self.trials.last_usage.worker_bytes)
 
     def search(self) -> None:
         for _ in range(MAX_TRIALS):
@@ -125,68 +116,21 @@ class Contest:
             self._log.find(finding)
             self.space = replace(self.space, base=replace(self.space.base, env=cure.env))
 
-    def finalists(self) -> list[Settings]:
-        found = selection.finalists(self.space, self.measured)
-        own = self.own
-        tried = {one.settings: one.samples_per_s for one in self.measured}
-        if not (found and own in tried and self.space.is_safe(own) and self.space.is_asked(own)):
-            return found
-        is_close = tried[own] >= 0.9 * max(tried.get(settings, 0) for settings in found)
-        return list(dict.fromkeys([*found, own])) if is_close else found
-
     def confirm(self) -> None:
-        """Measure the finalists again, in turns: the best of many noisy trials is flattered."""
-        finalists = self.finalists()
-        # Reading in the trainer spoils it for workers, so those without any go last.
-        with_workers = [settings for settings in finalists if settings.num_workers]
-        without = [settings for settings in finalists if not settings.num_workers]
-        for group in (with_workers, without):
-            for turn in range(_MAX_TURNS):
-                for settings in group[:: -1 if turn % 2 else 1]:
-                    if self._needs_turn(settings, turn, finalists):
-                        self._take_turn(settings, _CONFIRM_WINDOW)
-
-    def _needs_turn(self, settings: Settings, turn: int, finalists: list[Settings]) -> bool:
-        own = self.confirmed.get(settings, [])
-        if not self.space.is_safe(settings) or len(own) > turn:
-            return False
-        if not own:
-            return True
-        estimate = rates.pooled(own)
-        rivals = [
-            rates.pooled(self.confirmed[s])
-            for s in finalists
-            if s != settings and self.confirmed.get(s)
-        ]
-        if not rivals:
-            return estimate.relative_error > _PRECISE_ENOUGH and turn < 2
-        best = max(rivals, key=lambda rival: rival.samples_per_s)
-        gap = abs(math.log(estimate.samples_per_s / best.samples_per_s))
-        noise = math.hypot(estimate.relative_error, best.relative_error)
-        return gap < 1.5 * noise and noise > 1.5 * selection.TIE
-
-    def _take_turn(self, settings: Settings, window: Window) -> None:
-        if measurement := self.attempt(settings, window):
-            self.confirmed[settings].append(measurement)
+        self._final = final = Final(finalists(self.space, self.measured, self.own))
+        while settings := final.next_turn():
+            is_safe = self.space.is_safe(settings)
+            final.add(settings, self.attempt(settings, _CONFIRM_WINDOW) if is_safe else None)
 
     def winner(self) -> Settings | None:
-        """Judge by the confirming turns, or by the search where there was no time for them."""
-        safe = {
-            s: ms
-            for s, ms in self.confirmed.items()
-            if self.space.is_safe(s) and self.space.is_asked(s)
-        }
-        if not safe:
-            return next(iter(self.finalists()), None)
-        speeds = {settings: rates.pooled(turns).samples_per_s for settings, turns in safe.items()}
-        return selection.winner(speeds, self.own)
+        return self._final.winner(self.space, self.measured, self.own)
 
     def turns_of(self, settings: Settings) -> list[Measurement]:
         """Return the least flattered measurements there are of these settings."""
         everything = [o.measurement for o in self._search.outcomes() if o.measurement]
         twin = replace(settings, persistent_workers=True)
         return (
-            self.confirmed.get(settings)
+            self._final.turns.get(settings)
             or [one for one in everything if one.settings == settings]
             or [one for one in self.measured if one.settings in (settings, twin)]
         )

@@ -1,0 +1,104 @@
+"""The final: the best of many noisy trials is flattered, so its rivals and it take turns again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from autotune.decide.rates import Measurement, pooled
+from autotune.decide.selection import TIE, cheapest_tie
+from autotune.decide.space import Space
+from autotune.decide.surrogate import beliefs
+from autotune.settings import Settings
+
+_NEGLIGIBLE_RESTART_SHARE = 0.005
+_IN_CONTENTION = 0.04
+_MAX_FINALISTS = 3
+_MAX_TURNS = 2
+_PRECISE_ENOUGH = 0.03
+
+
+def _is_eligible(space: Space, settings: Settings) -> bool:
+    return space.is_safe(settings) and space.is_asked(settings)
+
+
+def _believed(
+    space: Space, measured: Sequence[Measurement], among: Sequence[Settings]
+) -> dict[Settings, float]:
+    return {s: belief.mean for s, belief in beliefs(space.model, measured, among).items()}
+
+
+def finalists(
+    space: Space, measured: Sequence[Measurement], own: Settings | None
+) -> list[Settings]:
+    """Return the measured settings that could be the answer, likeliest first."""
+    eligible = {one.settings: one for one in measured if _is_eligible(space, one.settings)}
+    if not eligible:
+        return []
+    means = _believed(space, measured, list(eligible))
+    leader = cheapest_tie(means)
+    # A dearer rival has to have looked faster, since it would lose a tie.
+    to_beat = eligible[leader].samples_per_s * (1 + 2 * TIE)
+    rivals = [
+        settings
+        for settings in sorted(means, key=means.__getitem__, reverse=True)
+        if means[settings] >= means[leader] - _IN_CONTENTION
+        and eligible[settings].samples_per_s > to_beat
+    ]
+    chosen = [
+        _without_idle_persistence(space, eligible[s]) for s in [leader, *rivals][:_MAX_FINALISTS]
+    ]
+    if own and own in means and means[own] >= means[leader] - 2 * _IN_CONTENTION:
+        chosen.append(own)
+    return list(dict.fromkeys(chosen))
+
+
+def _without_idle_persistence(space: Space, measured: Measurement) -> Settings:
+    """Workers that restart shed leaks and see set_epoch, so they persist only where that pays."""
+    restarting = replace(measured.settings, persistent_workers=False)
+    is_free = "persistent_workers" not in space.frozen_knobs and _is_eligible(space, restarting)
+    is_negligible = measured.restart_share < _NEGLIGIBLE_RESTART_SHARE
+    return restarting if is_free and is_negligible else measured.settings
+
+
+class Final:
+    def __init__(self, entrants: Sequence[Settings]) -> None:
+        self.turns: dict[Settings, list[Measurement]] = {settings: [] for settings in entrants}
+
+    def next_turn(self) -> Settings | None:
+        due = [settings for settings in self.turns if self._needs_turn(settings)]
+        # Reading in the trainer spoils it for workers, so settings without any go last.
+        return min(due, key=lambda s: (not s.num_workers, len(self.turns[s])), default=None)
+
+    def _needs_turn(self, settings: Settings) -> bool:
+        own = self.turns[settings]
+        if not own or len(own) >= _MAX_TURNS:
+            return not own
+        estimate = pooled(own)
+        rivals = [pooled(turns) for s, turns in self.turns.items() if s != settings and turns]
+        if not rivals:
+            return estimate.relative_error > _PRECISE_ENOUGH
+        best = max(rivals, key=lambda rival: rival.samples_per_s)
+        gap = abs(math.log(estimate.samples_per_s / best.samples_per_s))
+        noise = math.hypot(estimate.relative_error, best.relative_error)
+        return gap < 1.5 * noise and noise > 1.5 * TIE
+
+    def add(self, settings: Settings, measurement: Measurement | None) -> None:
+        """Record a turn. None means that the settings failed, and are out."""
+        if measurement:
+            self.turns[settings].append(measurement)
+        else:
+            del self.turns[settings]
+
+    def winner(
+        self, space: Space, measured: Sequence[Measurement], own: Settings | None
+    ) -> Settings | None:
+        """Return the cheapest of the fastest. The user's own settings win a tie."""
+        confirmed = [s for s, turns in self.turns.items() if turns and _is_eligible(space, s)]
+        if not confirmed:  # there was no time, or all have since been ruled out
+            return next(iter(finalists(space, measured, own)), None)
+        means = _believed(space, measured, confirmed)
+        if own and own in means and means[own] >= max(means.values()) - 2 * TIE:
+            return own
+        return cheapest_tie(means)
