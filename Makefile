@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all faults lint bench gpu-check
+.PHONY: demo test test-slow faults lint bench gpu-check
 
 $(VENV)/.demo: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -19,8 +19,8 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest
 
-test-all: $(VENV)/.dev
-	$(BIN)/python -m pytest -m 'not faults'
+test-slow: $(VENV)/.dev
+	$(BIN)/python -m pytest -m slow
 
 faults: $(VENV)/.dev
 	$(BIN)/python -m pytest -m '' tests/test_fault_table.py
@@ -40,6 +40,7 @@ $(VENV)-bench/.ready: $(VENV)/.demo
 
 bench: $(VENV)-bench/.ready
 	$(VENV)-bench/bin/python benchmarks/compare.py $(BENCH_OPTIONS)
+	$(VENV)-bench/bin/python benchmarks/overheads.py
 	$(VENV)-bench/bin/python benchmarks/simulation.py
 
 # Runs in the current environment, so that it tests the torch that is already set up for the GPU.

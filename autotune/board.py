@@ -64,7 +64,8 @@ class Board:
         self.folder, self.rank = folder, rank
         size_bytes = (1 + SLOTS) * _SLOT_WORDS * 8
         with (folder / f"board-{rank}").open("a+b") as file:
-            file.truncate(size_bytes)
+            if file.tell() < size_bytes:  # Windows cannot truncate a file that is mapped
+                file.truncate(size_bytes)
             self._words = memoryview(mmap.mmap(file.fileno(), size_bytes)).cast("q")
         self.header = self._words[:_SLOT_WORDS]
 

@@ -15,7 +15,6 @@ from autotune.job import Job
 from autotune.settings import Settings
 
 ADDRESS_VARIABLE, LAUNCH_VARIABLE = "DLTUNE_ADDRESS", "DLTUNE_LAUNCH"
-OVERRUN = 1.2  # an epoch may take this many times its max_s, if that completes it
 ReplyT = TypeVar("ReplyT")
 
 
@@ -216,6 +215,7 @@ class RunEpoch(Command[EpochReport]):
     marks: int = 0  # how often to fill the queues and be measured
     mode: Mode = Mode.PLAIN
     without_steps: bool = False
+    overrun_s: float = 0.0  # beyond max_s, to finish the epoch or to make up for slow steps
 
 
 @dataclass(frozen=True)

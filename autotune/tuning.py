@@ -182,7 +182,7 @@ class _Tuning:
         return pick
 
     def _baseline(self, pick: Settings) -> Settings:
-        defaults = Settings(pick.batch_size, drop_last=pick.drop_last, env=pick.env)
+        defaults = Settings(pick.batch_size, drop_last=pick.drop_last)
         if frozen := scripts.frozen_knobs(self._job):
             return defaults.but(**{name: getattr(pick, name) for name in frozen})
         return self._bench.workload.own_settings or defaults

@@ -60,7 +60,7 @@ WORKLOADS = {
 
 
 def run_python(*arguments):
-    env = os.environ | {"PYTHONPATH": str(LAB)}
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(LAB), str(HERE.parent)])}
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, *arguments]
         return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
@@ -145,7 +145,8 @@ def row(name, pick):
         return f"| {name} | {pick.tuner} | failed | | {pick.time_s:.0f} s | |"
     error = f"{pick.predicted / pick.rate - 1:+.1%}" if pick.predicted and pick.rate else ""
     chosen = pick.settings
-    shown = f"batch {chosen['batch_size']}, {chosen['num_workers']}x{chosen.get('prefetch_factor') or 0}"
+    queue = f"{chosen['num_workers']}x{chosen.get('prefetch_factor') or 0}"
+    shown = f"batch {chosen['batch_size']}, {queue}"
     shown += " persistent" * bool(chosen.get("persistent_workers"))
     return f"| {name} | {pick.tuner} | {shown} | {pick.share:.2f} | {pick.time_s:.0f} s | {error} |"
 
@@ -174,6 +175,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--skip", nargs="*", default=[], choices=["loadtune", "tpe", "rule"])
+    parser.add_argument("--tpe-on", nargs="*", default=list(WORKLOADS), help="as it is slow")
     parser.add_argument("--rounds", type=int, default=3, help="turns with the referee")
     parser.add_argument("--repeats", type=int, default=1, help="runs of dltune")
     args = parser.parse_args()
@@ -182,7 +184,8 @@ def main():
     print("|---|---|---|---|---|---|")
     results = {}
     for name in args.workloads:
-        results[name] = picks = [timed(tuner, WORKLOADS[name]) for tuner in tuners]
+        entered = [tuner for tuner in tuners if tuner != "tpe" or name in args.tpe_on]
+        results[name] = picks = [timed(tuner, WORKLOADS[name]) for tuner in entered]
         judge(WORKLOADS[name], picks, args.rounds)
         print(*(row(name, pick) for pick in picks), sep="\n", flush=True)
     summarize(results)

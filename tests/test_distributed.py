@@ -12,6 +12,8 @@ from autotune import UsageError
 from autotune.job import Job
 from autotune.measure.rendezvous import placed
 
+pytestmark = pytest.mark.slow
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 TWO_RANKS = ("--nproc-per-node", 2, "--json")
 LINEAR = {"model": "variations:linear", "epochs": 4}
 
@@ -105,9 +107,6 @@ def test_scripts_that_start_their_own_ranks(tmp_path, private_network, launcher)
     assert result.record["job"]["nproc_per_node"] == 2
     assert result.record["coverage"]["share"] == 1
     assert "DataLoader(" in source_at(result.record["loader_location"])
-
-
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from running import ROOT, dltune, source_at
 
 import autotune
 
+pytestmark = pytest.mark.slow
 SHORT = ("--epochs", 4)
 # In a namespace of its own, with no right to make another: as in many containers.
 NO_OVERLAY = [

@@ -14,6 +14,7 @@ from autotune.settings import Settings
 
 _NEGLIGIBLE_RESTART_SHARE = 0.005
 _IN_CONTENTION = 0.04
+_NEAR_CEILING, _STARVING_WEIGHT = 0.12, 0.3
 _MAX_FINALISTS = 3
 _MAX_TURNS = 2
 _PRECISE_ENOUGH = 0.03
@@ -26,7 +27,12 @@ def _is_eligible(space: Space, settings: Settings) -> bool:
 def _believed(
     space: Space, measured: Sequence[Measurement], among: Sequence[Settings]
 ) -> dict[Settings, float]:
-    return {s: belief.mean for s, belief in beliefs(space.model, measured, among).items()}
+    """Near the ceiling, time spent starving shows a slower loader more steadily than rates do."""
+    starved = {one.settings: min(one.starved_share, _NEAR_CEILING) for one in measured}
+    return {
+        settings: belief.mean - _STARVING_WEIGHT * starved.get(settings, _NEAR_CEILING)
+        for settings, belief in beliefs(space.model, measured, among).items()
+    }
 
 
 def finalists(

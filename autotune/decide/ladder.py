@@ -16,6 +16,7 @@ _USUAL_SIZES = [2**power for power in range(1, 13)]
 _FIRST_SIZE = 8
 _MIN_BATCHES_PER_EPOCH = 8
 _WORTHWHILE_GAIN = 1.03  # of a doubling
+_CHEAP_STEP_S = 0.2
 _BISECTED_TO = 1.05
 
 
@@ -75,8 +76,14 @@ class Ladder:
     def _still_pays(self) -> bool:
         """Whether the last doubling gained enough to think that a larger batch would too."""
         largest = max(self.steps)
-        earlier = max((n for n in self.steps if n <= largest / 1.5), default=None)
-        return not earlier or self._rate(largest) > _WORTHWHILE_GAIN * self._rate(earlier)
+        # One noisy timing should not end the climb, so cheap steps look two doublings back too.
+        for doublings in (1, 2) if self.steps[largest].step_s < _CHEAP_STEP_S else (1,):
+            earlier = max((n for n in self.steps if n <= largest / 1.5**doublings), default=None)
+            if not earlier or self._rate(largest) > _WORTHWHILE_GAIN**doublings * self._rate(
+                earlier
+            ):
+                return True
+        return False
 
     def _rate(self, size: int) -> float:
         return size / self.steps[size].step_s

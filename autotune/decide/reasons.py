@@ -34,16 +34,16 @@ class Reasons:
 
     def all(self) -> dict[str, str]:
         reasons = {
-            "batch_size": self._batch_size(),
-            "num_workers": self._num_workers(),
-            "pin_memory": self._pin_memory(),
-            "persistent_workers": self._persistent_workers(),
-            "prefetch_factor": self._prefetch_factor(),
-            "multiprocessing_context": self._context(),
-            "drop_last": self._drop_last(),
+            "batch_size": self._batch_size,
+            "num_workers": self._num_workers,
+            "pin_memory": self._pin_memory,
+            "persistent_workers": self._persistent_workers,
+            "prefetch_factor": self._prefetch_factor,
+            "multiprocessing_context": self._context,
+            "drop_last": self._drop_last,
         }
         return {
-            name: "the script's own" if name in self._space.frozen_knobs else reasons[name]
+            name: "the script's own" if name in self._space.frozen_knobs else reasons[name]()
             for name in self._pick.dataloader()
         }
 

@@ -14,7 +14,7 @@ from autotune.decide.faults import Fault, Origin
 from autotune.decide.growth import POINTS_FOR_A_TREND, Projection, Readings
 from autotune.decide.stragglers import straggler
 from autotune.evidence import Answer, Usage
-from autotune.protocol import OVERRUN, EpochReport, Fingerprint, Order, RunEpoch, TryPickling
+from autotune.protocol import EpochReport, Fingerprint, Order, RunEpoch, TryPickling
 from autotune.records import Coverage, Finding
 from autotune.settings import Settings
 from autotune.stages.audit import AUDITED_EPOCHS, Audit, audited_epoch
@@ -220,7 +220,8 @@ class Rehearsal:
         self._log.doing("reading every sample" if self._full else "reading samples")
         reference_s = 3 * _REFERENCE_SHARE * self._allowance_s * bool(self._audited)
         max_s = max(self._left_s - reference_s, _MIN_COVERAGE_SHARE * self._allowance_s)
-        max_s = min(math.inf if self._full else max_s, 0.85 * self._bench.clock.left_s / OVERRUN)
+        latest_s = 0.75 * self._bench.clock.left_s
+        max_s = min(math.inf if self._full else max_s, latest_s)
         command = RunEpoch(
             self._settings,
             self._next_epoch(),
@@ -229,6 +230,7 @@ class Rehearsal:
             _STEP_SHARE,
             _MARKS,
             Mode.TOLERANT if self._lists_all else Mode.PLAIN,
+            overrun_s=0.0 if self._full else min(max_s, latest_s - max_s),
         )
         while command.order.batches != 0:
             try:
@@ -297,7 +299,7 @@ class Rehearsal:
         batches = min(int(reads / size), self._covering.batches * self._job.epochs)
         order = Order(batches=workers, repeat_to=max(batches, 2 * _MARKS))
         max_s = min(_REPEAT_SHARE * self._allowance_s, 0.5 * self._bench.clock.left_s)
-        step_share = float(any(not trend.in_workers for trend in trends))
+        step_share = math.inf if any(not trend.in_workers for trend in trends) else 0.0
         command = RunEpoch(self._settings, self._next_epoch(), order, max_s, step_share, _MARKS)
         peak = self.verdict.peak
         self._readings.repeated = self._run(command).marks

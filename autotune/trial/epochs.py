@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from autotune.board import UNSEEDED_READS, Mode
-from autotune.protocol import OVERRUN, EpochReport, RunEpoch
+from autotune.protocol import EpochReport, RunEpoch
 from autotune.trial.rig import Rig, Steps
 from autotune.trial.tracer import SkippedBatch
 
 _UNSEEDED_STREAM_READS = 32
 _SLOW_STEP_S = 0.3
+_FINISHING_OVERRUN = 1.25
 
 
 class Epoch:
@@ -105,11 +106,12 @@ class Epoch:
         if self._command.without_steps or isinstance(batch, SkippedBatch):
             return False
         is_needed = is_short or not self._rig.has_settled(self._full_size)
-        if self._stopped and not is_needed and self._step_s > _SLOW_STEP_S * self._steps:
+        if self._stopped and not is_needed and self._rig.last_step_s > _SLOW_STEP_S:
             return False
         if self._rig.novelty.is_new(batch, is_short) or not self._rig.has_settled(self._full_size):
             return True
-        return not self._stopped and self._step_s < self._command.step_share * self._elapsed_s()
+        step_s = self._step_s + self._rig.last_step_s
+        return not self._stopped and step_s < self._command.step_share * self._elapsed_s()
 
     def _elapsed_s(self) -> float:
         return time.perf_counter() - self._started
@@ -119,9 +121,14 @@ class Epoch:
         return 0.0 if max_s is None else self._elapsed_s() / max(max_s, 1e-3)
 
     def _is_out_of_time(self) -> bool:
-        """A little over time is worth it, if that reads every sample."""
+        """Running over is worth it to read every sample, and slow steps should not cost reads."""
         done_share = self._batches / self._total_batches if self._total_batches else 0.0
-        return self._time_share() >= max(1.0, OVERRUN * done_share)
+        max_s, overrun_s = self._command.max_s, self._command.overrun_s
+        if max_s is None:
+            return False
+        slow_steps_s = self._step_s if self._rig.last_step_s > _SLOW_STEP_S else 0.0
+        wanted_s = max(1.0, _FINISHING_OVERRUN * done_share) * max_s + slow_steps_s
+        return self._elapsed_s() >= min(wanted_s, max_s + overrun_s)
 
     def _stream_is_done(self) -> bool:
         return self._rig.source.is_stream and self._batches == self._total_batches

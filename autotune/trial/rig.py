@@ -43,6 +43,7 @@ class Rig:
         self.feed: Feed | None = None
         self.novelty = Novelty()
         self.accumulation = 1
+        self.last_step_s = 0.0
         self.step_error: BaseException | None = None  # set by the training loop
         self._short_size: int | None = None
         self._steps_since_short = 0
@@ -103,7 +104,9 @@ class Rig:
         warming = may_compile or self._steps_by_size[size] < _WARMING_STEPS
         words = self.link.words
         words[INDEX], words[PHASE] = NO_INDEX, Phase.WARMING if warming else Phase.STEPPING
+        started = self.now_s()
         yield batch
+        self.last_step_s = self.now_s() - started
         if self.step_error:
             error, self.step_error = self.step_error, None
             raise error

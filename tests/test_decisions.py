@@ -1,0 +1,132 @@
+"""The pure decisions, on simulated machines."""
+
+import statistics
+from dataclasses import replace
+
+import pytest
+import simulation
+
+from autotune.decide import rates
+from autotune.decide.costs import CostModel
+from autotune.decide.faults import Fault, Origin
+from autotune.decide.final import Final
+from autotune.decide.growth import Projection, Readings, Trend, steady_slope
+from autotune.decide.ladder import Ladder
+from autotune.decide.rates import Estimate, Measurement
+from autotune.decide.selection import next_trial
+from autotune.decide.space import Space
+from autotune.evidence import Usage
+from autotune.job import Job
+from autotune.protocol import SampleCosts, StepCost, Timing
+from autotune.records import Finding, Limits
+from autotune.settings import Settings
+from autotune.units import GIB, MIB
+
+IMAGES = SampleCosts(100, 0.004, 0.004, 0.1, 0.0, None, 600_000, 2)
+BIG_MACHINE = CostModel(IMAGES, (StepCost(256, 0.1, 0.01),), cpus=64, epoch_samples=1_000_000)
+SPACE = Space(Job(), BIG_MACHINE, Limits(), Settings(None), (256,))
+
+
+def with_workers(count, **rest):
+    return Settings(256).but(**{"num_workers": count, "persistent_workers": True} | rest)
+
+
+def test_simulated_machines_get_a_safe_pick_near_the_optimum():
+    cases = [simulation.simulate(seed) for seed in range(15)]
+    assert all(case.is_safe and case.trials <= 15 for case in cases)
+    assert statistics.median(case.share for case in cases) >= 0.98
+
+
+def test_the_search_starts_at_the_prediction_and_stops_at_the_ceiling():
+    first = next_trial(SPACE, [])
+    assert 11 <= first.num_workers <= 16  # it takes 10.3 to feed the model
+    assert next_trial(SPACE, [Measurement(first, 2540, 0.01, starved_share=0)]) is None
+    starved = Measurement(first, 1500, 0.01, starved_share=0.4)
+    assert next_trial(SPACE, [starved]).num_workers > first.num_workers
+
+
+def test_settings_predicted_to_exhaust_a_resource_are_never_candidates():
+    candidates = replace(SPACE, limits=Limits(shm_bytes=GIB)).candidates()
+    assert max(settings.queued_batches for settings in candidates) == 4  # and two in the trainer
+
+
+def test_a_hang_under_fork_opens_spawn_unless_the_dataset_cannot_be_pickled():
+    hang = Fault(Finding(code="hang", message="", remedy=""), Origin.WORKERS)
+    for can_spawn, methods in ((True, {"spawn"}), (False, set())):
+        left = replace(SPACE, can_spawn=can_spawn).after(hang, with_workers(4)).candidates()
+        assert {s.multiprocessing_context for s in left if s.num_workers} == methods
+
+
+def test_a_tie_goes_to_the_users_own_settings_and_otherwise_to_the_cheapest():
+    measured = [Measurement(with_workers(n), 2540, 0.01, starved_share=0) for n in (16, 24)]
+    final = Final([one.settings for one in measured])
+    for one in measured:
+        final.add(one.settings, one)
+    assert final.winner(SPACE, measured, own=None) == with_workers(16)
+    assert final.winner(SPACE, measured, own=with_workers(24)) == with_workers(24)
+
+
+@pytest.mark.parametrize(("capacity", "largest"), [(200, 180), (5, 4), (10_000, 1024)])
+def test_the_ladder_closes_in_on_a_limit_known_only_by_failure(capacity, largest):
+    ladder = Ladder([2**power for power in range(1, 11)], True, None)
+    while size := ladder.next_size():
+        if size > capacity:
+            ladder.too_large.add(size)
+        else:
+            ladder.steps[size] = StepCost(size, 0.1, 0.0)
+    assert max(ladder.safe_sizes()) == largest
+
+
+def test_a_rate_covers_the_whole_epoch_with_its_start_and_end():
+    timing = Timing(((100, 3.0), (200, 4.0), (300, 5.0)), False, False, 3, 0, 0, 2, 2, 0.5, 0)
+    restarting = rates.from_timing(with_workers(1, persistent_workers=False), timing, 1000)
+    assert restarting.samples_per_s == pytest.approx(1000 / (3 + 9 + 0.5))
+
+
+def test_a_slowdown_within_the_noise_is_none():
+    assert rates.is_slower(Estimate(70, 0.01), Estimate(100, 0.01), 0.2)
+    assert not rates.is_slower(Estimate(70, 0.1), Estimate(100, 0.01), 0.2)
+
+
+@pytest.mark.parametrize(
+    ("values", "slope"),
+    [
+        ([0, 10, 20, 30, 40, 50, 60], 10),
+        ([0, 500, 510, 520, 530, 540, 550], 10),
+        ([0, 10, 20, 30, 40, 41, 41], 0),
+        ([0, 0, 0, 90, 90, 90, 90], 0),
+        ([0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6], 0),
+    ],
+    ids=["leak", "leak after warm-up", "levels off", "one jump", "drift"],
+)
+def test_only_a_steady_rise_has_a_slope(values, slope):
+    assert steady_slope(list(enumerate(values)), floor=4) == slope
+
+
+def rising(**per_read):
+    return [Usage(reads=n, **{k: v * n for k, v in per_read.items()}) for n in range(0, 700, 100)]
+
+
+def test_a_replay_tells_a_leak_from_a_cache_and_from_copy_on_read():
+    allocating = rising(worker_bytes=MIB, worker_mapped_bytes=MIB)
+    kinds = [
+        Readings(fresh=fresh, repeated=repeated).trends()[0].kind
+        for fresh, repeated in (
+            (allocating, allocating),
+            (allocating, rising()),
+            (rising(worker_bytes=MIB), rising()),
+        )
+    ]
+    assert kinds == ["leak", "cache", "copy-on-read"]
+
+
+@pytest.mark.parametrize(
+    ("persistent", "epochs", "expected"),
+    [(True, 100, ("error", 9)), (True, 8, ("warning", 9)), (False, 100, ("warning", None))],
+)
+def test_a_leak_is_projected_to_the_epoch_of_the_limit(persistent, epochs, expected):
+    settings = with_workers(2, persistent_workers=persistent)
+    leak = Trend("worker_bytes", "leak", MIB / 4)
+    projection = Projection([leak], Usage(host_bytes=GIB), settings, 512, epochs)
+    (fault,) = projection.faults(Limits(host_bytes=2 * GIB))
+    assert (fault.finding.severity, fault.finding.epoch) == expected

@@ -1,0 +1,85 @@
+import io
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from rich.console import Console
+from running import dltune
+
+from autotune.job import Job
+from autotune.records import Finding, load_record
+from autotune.report.html import html
+from autotune.report.markdown import markdown
+from autotune.report.summary import print_summary
+
+SAMPLES = Path(__file__).parent / "samples"
+HOSTILE = "<script>document.title='pwned'</script> [bold red]x[/] \x1b[2J ``` | *a* $x$"
+
+
+@pytest.fixture
+def hostile():
+    texts = dict.fromkeys(["message", "remedy", "stack", "location"], HOSTILE)
+    update = {"job": Job(target=HOSTILE), "findings": [Finding(code="hang", **texts)]}
+    return load_record(SAMPLES / "version-1.json").model_copy(update=update | {"notes": [HOSTILE]})
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict"), [("version-1.json", "Safe settings"), ("version-1.failed.json", "No safe")]
+)
+@pytest.mark.parametrize("output", ["report.html", "report.md"])
+def test_a_saved_run_becomes_a_report_with_the_verdict_first(tmp_path, name, verdict, output):
+    assert dltune(tmp_path, "report", SAMPLES / name, "-o", output).status == 0
+    text = (tmp_path / output).read_text()
+    assert verdict in re.search(r"<h\d>.*|^#.*", text)[0]
+    assert not re.search(r"(src|href)=.(?!data:)", text)
+
+
+@pytest.mark.parametrize(
+    ("content", "says"),
+    [("a: b", "not valid JSON"), ('{"version": 9}', "Upgrade"), ("{}", "status")],
+)
+def test_a_file_that_is_no_record(tmp_path, content, says):
+    (tmp_path / "dltune.json").write_text(content)
+    result = dltune(tmp_path, "report", "-o", "out.md")
+    assert result.status == 2 and says in result.stderr
+
+
+def test_user_text_stays_text_in_the_terminal(hostile):
+    screen = io.StringIO()
+    print_summary(Console(file=screen, width=300), hostile, Path("dltune.yaml"), [])
+    assert screen.getvalue().count(HOSTILE.replace("\x1b", "\\x1b")) == 5
+
+
+def test_user_text_stays_text_in_markdown(hostile):
+    from markdown_it import MarkdownIt
+
+    page = MarkdownIt("gfm-like", {"linkify": False}).render(markdown(hostile))
+    assert page.count("[bold red]x[/] \\x1b[2J ``` | *a* $x$") == 6
+    assert "<script>" not in page
+
+
+def test_the_page_in_a_real_browser(tmp_path, hostile):
+    browser = shutil.which("chromium") or shutil.which("google-chrome")
+    if not browser:
+        pytest.skip("needs Chromium")
+    (tmp_path / "report.html").write_text(html(hostile))
+    (tmp_path / "frame.html").write_text(
+        """<iframe src="report.html" width="400" onload="
+            const page = this.contentDocument, root = page.documentElement;
+            document.body.innerText = `drawn ${[...page.images].filter(i => i.naturalWidth).length},
+            scripts ${page.scripts.length}, overflow ${root.scrollWidth > root.clientWidth},
+            shown ${page.body.innerText.split('[bold red]').length - 1}`"></iframe>"""
+    )
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+    flags += ["--disable-background-networking", "--disable-component-update"]
+    flags += ["--allow-file-access-from-files", f"--user-data-dir={tmp_path / 'profile'}"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+
+    command = [browser, *flags, "--dump-dom", (tmp_path / "frame.html").as_uri()]
+    seen = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+
+    for words in ("drawn 5,", "scripts 0,", "overflow false", "shown 6"):
+        assert words in seen
