@@ -96,9 +96,7 @@ class _Tuning:
         self._probe = _PROBE.validate_python(remembered) if remembered else probe(bench, log)
         log.other_fields["step_ceilings"] = self._probe.ceilings
         bench.reads_need_a_worker = self._probe.reads_need_a_worker
-        self._contest = contest = Contest(
-            bench, log, search, self._first_space(), self._probe.step_uses_many_cores
-        )
+        self._contest = contest = Contest(bench, log, search, self._first_space())
         self._allow_for_caches(contest)
         log.begin("predict", None)
         if remembered:

@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import pty
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,7 @@ import psutil
 ROOT = Path(__file__).resolve().parents[1]
 ENV = os.environ | {"PYTHONPATH": f"{ROOT / 'tests' / 'lab'}:{ROOT}", "TERM": "xterm"}
 DLTUNE = [sys.executable, "-m", "autotune"]
+INTERVAL_S = 0.5
 COUNTED = """
 import workloads
 def data():
@@ -28,30 +30,40 @@ def data():
 """
 
 
-def supervising_cpu_s(supervisor):
-    """The supervisor, its keeper and the process that holds the imports."""
-    keepers = supervisor.children()
-    family = [supervisor, *keepers, *(child for keeper in keepers for child in keeper.children())]
-    return sum(sum(process.cpu_times()[:2]) for process in family)
+def cpu_s(pids):
+    files = (file for pid in pids for file in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+    return sum(int(file.read_text().split()[0]) for file in files) / 1e9
+
+
+def supervising_shares(supervisor, stop):
+    """Yield the share of all cores, each half second, of the processes that are not a trial."""
+    (keeper,) = supervisor.children()
+    pids = [supervisor.pid, keeper.pid, keeper.children()[0].pid]
+    before_s = cpu_s(pids)
+    while not stop.wait(INTERVAL_S):
+        used_s, before_s = cpu_s(pids) - before_s, cpu_s(pids)
+        yield used_s / INTERVAL_S / len(os.sched_getaffinity(0))
 
 
 def while_measuring(folder, workload):
-    """Return the share of all cores that supervising takes during trials, with the live view on."""
+    """Follow a run with the live view on, from its first trial until the rehearsal."""
     (folder / "counted.py").write_text(COUNTED.format(workload))
     (folder / "constructions").write_text("")
     screen, terminal = pty.openpty()
     job = ["profile", "counted:data", "--model", "workloads:fast_device", "--batch-size", "32"]
     run = psutil.Popen([*DLTUNE, *job], cwd=folder, env=ENV, stdout=terminal, stderr=terminal)
     os.close(terminal)
-    marks, shown = {}, b""
+    shares, stop, shown = [], threading.Event(), b""
+    sampler = threading.Thread(target=lambda: shares.extend(supervising_shares(run, stop)))
     with contextlib.suppress(OSError):
         while shown := shown[-100:] + os.read(screen, 4096):
-            for words in (b"prefetch", b"a fresh process"):
-                if words in shown and words not in marks:
-                    marks[words] = time.perf_counter(), supervising_cpu_s(run)
+            if b"prefetch" in shown and sampler.ident is None:
+                sampler.start()
+            if b"epoch 1" in shown:
+                stop.set()
+    stop.set()
     run.wait()
-    (start_s, start_cpu_s), (end_s, end_cpu_s) = marks.values()
-    return (end_cpu_s - start_cpu_s) / (end_s - start_s) / len(os.sched_getaffinity(0))
+    return shares
 
 
 def check_at_size(folder, size):
@@ -80,9 +92,13 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for workload in ("Jpeg", "Remote"):
-            share = while_measuring(folder, workload)
+            shares = while_measuring(folder, workload)
             built = len((folder / "constructions").read_text())
-            print(f"{workload}: supervising takes {share:.1%} of the CPU; built {built} times")
+            print(
+                f"{workload}: supervising takes {statistics.median(shares):.1%} of the CPU "
+                f"(median), {statistics.fmean(shares):.1%} with the work between trials; "
+                f"built {built} times"
+            )
         for size in (100_000, 10_000_000):
             check_at_size(folder, size)
 

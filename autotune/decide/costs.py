@@ -16,6 +16,7 @@ _SHARED_BYTES_PER_S, _UNPINNED_BYTES_PER_S = 2e9, 1e10
 _FORK_S, _SPAWN_S = 0.02, 3.0
 _CROWDING_PER_WORKER_PER_CORE = 0.002
 _MIN_BATCH_SPREAD, _STORAGE_SPREAD = 0.08, 0.2  # storage has a tail that a short probe misses
+_MANY_CORES, _CONTENTION = 1.2, 0.8
 _BEST_CASE_CPU_SHARE = 0.85  # of the CPU time that the probe measured
 FORKED_WORKER_BYTES, SPAWNED_WORKER_BYTES = 16 * MIB, 350 * MIB
 _BASE_FILES, _FILES_PER_WORKER = 32, 4
@@ -58,6 +59,10 @@ class CostModel:
 
     def forks(self, settings: Settings) -> bool:
         return (settings.multiprocessing_context or self.default_start_method) == "fork"
+
+    @property
+    def step_uses_many_cores(self) -> bool:
+        return any(step.cpu_s > _MANY_CORES * step.step_s for step in self.steps)
 
     def step_s(self, settings: Settings) -> float:
         points = [(step.batch_size, step.step_s) for step in self.steps]
@@ -125,6 +130,9 @@ class CostModel:
         trainer_s, step_s = self._trainer_s(settings), self.step_s(settings)
         step_cpu_s = along([(step.batch_size, step.cpu_s) for step in self.steps], size)
         cpu_s = size * self.samples.cpu_s + send_s + step_cpu_s + trainer_s - step_s
+        if step_cpu_s > _MANY_CORES * step_s and workers + step_cpu_s / step_s > self.cpus:
+            # A step's threads wait for each other whenever a worker takes one's core.
+            cpu_s += _CONTENTION * min(step_cpu_s, size * self.samples.cpu_s)
         supply_s = (size * self.samples.wall_s + send_s) / workers
         # Where two limits are close, uneven batches make each wait for the other.
         waiting_share = 1 - self.samples.cpu_s / self.samples.wall_s

@@ -28,10 +28,15 @@ def _believed(
     space: Space, measured: Sequence[Measurement], among: Sequence[Settings]
 ) -> dict[Settings, float]:
     """Near the ceiling, time spent starving shows a slower loader more steadily than rates do."""
-    starved = {one.settings: min(one.starved_share, _NEAR_CEILING) for one in measured}
+    starved = {
+        one.settings.but(persistent_workers=True): min(one.starved_share, _NEAR_CEILING)
+        for one in measured
+        if one.settings.num_workers
+    }
+    least = min(starved.values(), default=0.0)  # settings without workers are not compared by it
     return {
-        settings: belief.mean - _STARVING_WEIGHT * starved.get(settings, _NEAR_CEILING)
-        for settings, belief in beliefs(space.model, measured, among).items()
+        s: belief.mean - _STARVING_WEIGHT * starved.get(s.but(persistent_workers=True), least)
+        for s, belief in beliefs(space.model, measured, among).items()
     }
 
 
@@ -55,6 +60,9 @@ def finalists(
     chosen = [
         _without_idle_persistence(space, eligible[s]) for s in [leader, *rivals][:_MAX_FINALISTS]
     ]
+    fastest = max(eligible.values(), key=lambda one: one.samples_per_s)
+    if not fastest.settings.num_workers:  # the cost model is least sure across that divide
+        chosen.append(fastest.settings)
     if own and own in means and means[own] >= means[leader] - 2 * _IN_CONTENTION:
         chosen.append(own)
     return list(dict.fromkeys(chosen))

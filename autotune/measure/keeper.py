@@ -22,7 +22,7 @@ from autotune.measure.cleanup import end_descendants
 
 STATUS_FILE, OUTPUT_FILE = "status", "output"
 _PR_SET_CHILD_SUBREAPER = 36
-_POLL_S = 0.05
+_POLL_S = 0.1
 
 
 def _collect_children(child: subprocess.Popen[bytes]) -> int | None:

@@ -13,7 +13,7 @@ from autotune.measure import procfs
 from autotune.measure.cleanup import descendants, named_shm_files
 from autotune.units import GIB
 
-_DUTY = 0.005  # the share of one core that exact readings may take, unless the limit is near
+_DUTY = 0.003  # the share of one core that exact readings may take, unless the limit is near
 _SWOLLEN_SHARE = 0.25
 _MAX_LIBRARY_BYTES = GIB
 

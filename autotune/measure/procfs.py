@@ -27,8 +27,8 @@ def _read(pid: int, name: str) -> str:
         return ""
 
 
-def _sizes(text: str) -> dict[str, int]:
-    return {name: int(kib) * KIB for name, kib in re.findall(r"(\w+):\s+(\d+) kB", text)}
+def _sizes(text: str, names: str = r"(\w+)") -> dict[str, int]:
+    return {name: int(kib) * KIB for name, kib in re.findall(names + r":\s+(\d+) kB", text)}
 
 
 def resident(pid: int) -> tuple[int, int]:
@@ -37,7 +37,7 @@ def resident(pid: int) -> tuple[int, int]:
         with contextlib.suppress(psutil.Error):
             return psutil.Process(pid).memory_info().rss, 0
         return 0, 0
-    sizes = _sizes(_read(pid, "status"))
+    sizes = _sizes(_read(pid, "status"), r"\n(VmHWM|VmRSS|RssAnon)")
     rss = sizes.get("VmRSS", 0)
     return sizes.get("RssAnon", rss), max(0, sizes.get("VmHWM", 0) - rss)
 
@@ -74,6 +74,8 @@ def descriptors(pid: int) -> tuple[int, dict[int, int]]:
 
 
 def is_running(pid: int) -> bool:
+    if AVAILABLE:  # polled often, and psutil takes several times as long
+        return _read(pid, "stat").rpartition(") ")[2][:1] not in ("", "Z", "X")
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.Error:

@@ -22,7 +22,7 @@ from autotune.measure.script_launcher import ScriptLauncher
 from autotune.measure.watchdog import Patience
 from autotune.protocol import Command, Failed, Mark, Refused, ReplyT, ScriptEnded, Workload
 
-_TICK_S = 0.08
+_TICK_S = 0.12
 _GOODBYE_S = 1.0  # for the user's atexit handlers
 _LAST_WORDS_S = 1.0
 

@@ -14,7 +14,7 @@ from autotune.events import Activity, Event, Notice, StageStarted, TrialFinished
 from autotune.report.literal import one_line
 from autotune.units import format_duration, format_rate
 
-_REDRAWS_PER_S = 3  # drawing competes with the workers
+_REDRAWS_PER_S = 2  # drawing competes with the workers
 
 
 class Progress:

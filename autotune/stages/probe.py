@@ -28,7 +28,6 @@ class Probe:
     too_large_sizes: tuple[int, ...]
     can_pickle: bool
     reads_need_a_worker: bool
-    step_uses_many_cores: bool
 
     @property
     def ceilings(self) -> list[tuple[int, float | None]]:
@@ -75,7 +74,6 @@ def probe(bench: Bench, log: Logbook) -> Probe:
         too_large_sizes=tuple(sorted(ladder.too_large)),
         can_pickle=can_pickle,
         reads_need_a_worker=bench.reads_need_a_worker,
-        step_uses_many_cores=any(step.cpu_s > 1.2 * step.step_s for step in steps),
     )
 
 

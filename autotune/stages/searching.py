@@ -32,11 +32,8 @@ class Unsafe(Exception):
 
 
 class Contest:
-    def __init__(
-        self, bench: Bench, log: Logbook, search: Search, space: Space, trains_on_many_cores: bool
-    ) -> None:
+    def __init__(self, bench: Bench, log: Logbook, search: Search, space: Space) -> None:
         self._bench, self._log, self._search = bench, log, search
-        self._trains_on_many_cores = trains_on_many_cores
         self.space = space
         # What a script's placeholders were first filled with is not the user's choice.
         self.own = None if space.frozen_knobs else bench.workload.own_settings
@@ -107,7 +104,7 @@ class Contest:
         ):
             return
         self._tried_thread_caps = True
-        cure = threads.capped(free.settings, self._trains_on_many_cores)
+        cure = threads.capped(free.settings, self.space.model.step_uses_many_cores)
         capped = self.attempt(cure, _CONFIRM_WINDOW)
         finding = capped and threads.oversubscription(
             rates.pooled([free]), rates.pooled([capped]), cure

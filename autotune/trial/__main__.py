@@ -16,7 +16,7 @@ from autotune.protocol import Exited, Launch
 from autotune.trial.link import connect
 
 _ACCELERATOR_NODES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/dri")
-_REAP_INTERVAL_S = 0.02
+_REAP_INTERVAL_S = 0.1
 
 
 def _preload(job: Job) -> None:
