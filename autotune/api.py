@@ -12,7 +12,7 @@ from autotune.decide import scripts
 from autotune.errors import UsageError
 from autotune.events import Listener
 from autotune.job import Job
-from autotune.measure.cluster import Follower
+from autotune.measure.follower import Follower
 from autotune.measure.rendezvous import placed
 from autotune.outputs import Outputs
 from autotune.placeholders import LOADER_KNOBS

@@ -105,7 +105,10 @@ class _Checking:
             stated.setdefault("multiprocessing_context", job.start_method)
         own = workload.own_settings or Settings(batch_size=1)
         settings = own.but(**stated).with_env(self._config.env)
-        return replace(settings, pin_memory=settings.pin_memory and workload.device.can_pin)
+        if settings.pin_memory and not workload.device.can_pin:
+            self._log.skipped_checks.append("pinned memory: there is no accelerator to pin it for")
+            return replace(settings, pin_memory=False)
+        return settings
 
     def _check_speed(self, settings: Settings, pools_are_busy: bool) -> None:
         allowed = self._gate.max_slowdown

@@ -8,25 +8,25 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from autotune.decide import rates, scripts
+from autotune.decide import scripts
 from autotune.decide.faults import Fault
-from autotune.decide.reasons import Reasons
 from autotune.decide.space import Space
 from autotune.errors import OutOfTime
 from autotune.events import Listener
 from autotune.job import Job
 from autotune.protocol import CountShards
-from autotune.records import Finding, Record, Status
+from autotune.records import Record, Status
 from autotune.settings import Settings
+from autotune.stages import conclusion
 from autotune.stages.audit import AUDITED_EPOCHS, Audit, audited_epoch
 from autotune.stages.bench import Bench, Faulted
 from autotune.stages.clock import Clock
 from autotune.stages.journal import open_search
 from autotune.stages.logbook import Logbook
 from autotune.stages.probe import Probe, probe
-from autotune.stages.rehearsal import Rehearsal, Verdict
+from autotune.stages.rehearsal import Rehearsal
 from autotune.stages.searching import Contest, Unsafe
-from autotune.units import format_size
+from autotune.stages.verdict import Verdict
 
 _CPU_REHEARSAL_S, _ACCELERATOR_REHEARSAL_S = 8.0, 20.0
 _REHEARSAL_STEPS = 5
@@ -65,7 +65,7 @@ class _Tuning:
                 "The budget ended before any settings were verified. "
                 "Run again with a larger --budget, and --resume to keep what was measured."
             )
-        self._report_avoided(status)
+        conclusion.enter_avoided(self._log, self._contest.avoided if self._contest else [], status)
         return self._log.record(self._bench, status)
 
     def _run_stages(self, journal: Path | None, resume: bool) -> Status:
@@ -77,12 +77,15 @@ class _Tuning:
             self._log.add_trial(pick, faults[0].finding.code if faults else "ok")
             if not faults:
                 verdict.enter_in(self._log)
-                self._describe(contest, pick)
+                conclusion.enter_pick(
+                    self._log, contest, self._bench.workload, pick, self._probe.is_memory_bound
+                )
                 return "ok"
             verdict.enter_usage_in(self._log)
+            # Where memory ran out and growth was seen, the growth says what to change.
             contest.learn(max(faults, key=lambda f: f.finding.code == "growth"), pick)
         if not contest.avoided:
-            self._log.find(_nothing_fits(contest.space))
+            self._log.find(conclusion.nothing_fits(contest.space))
         return "unsafe"
 
     def _prepare(self, journal: Path | None, resume: bool) -> Contest:
@@ -150,10 +153,13 @@ class _Tuning:
                 )
             bench.retire()
 
-    def _rehearsal_s(self, settings: Settings) -> float:
+    @property
+    def _allowance_s(self) -> float:
         on_cpu = self._bench.workload.device.kind == "cpu"
-        allowance_s = _CPU_REHEARSAL_S if on_cpu else _ACCELERATOR_REHEARSAL_S
-        return allowance_s + _REHEARSAL_STEPS * self._probe.model.step_s(settings)
+        return _CPU_REHEARSAL_S if on_cpu else _ACCELERATOR_REHEARSAL_S
+
+    def _rehearsal_s(self, settings: Settings) -> float:
+        return self._allowance_s + _REHEARSAL_STEPS * self._probe.model.step_s(settings)
 
     def _find_winner(self, contest: Contest) -> Settings | None:
         bench, log, clock = self._bench, self._log, self._bench.clock
@@ -172,30 +178,22 @@ class _Tuning:
         with clock.keeping(reserve_s):
             contest.confirm()
             if pick := contest.winner():
-                contest.measure_baseline(self._baseline(pick))
+                contest.measure_baseline(contest.baseline(pick))
         pick = contest.winner()
         if pick is None and (candidates := contest.space.candidates()):
             contest.attempt(max(candidates, key=contest.space.model.samples_per_s))
             return contest.winner() or self._find_winner(contest)
         return pick
 
-    def _baseline(self, pick: Settings) -> Settings:
-        defaults = Settings(pick.batch_size, drop_last=pick.drop_last)
-        if frozen := scripts.frozen_knobs(self._job):
-            return defaults.but(**{name: getattr(pick, name) for name in frozen})
-        return self._bench.workload.own_settings or defaults
-
     def _rehearse(self, contest: Contest, pick: Settings) -> Verdict:
         self._log.doing(f"a fresh process for {pick}")
         try:
             self._bench.start_afresh(pick)
         except Faulted as faulted:
-            return Verdict([faulted.fault])
+            return Verdict(self._job, self._bench.workload, pick, [faulted.fault])
         if not pick.num_workers:
             self._audit_workers(contest, pick)
-        on_cpu = self._bench.workload.device.kind == "cpu"
-        allowance_s = _CPU_REHEARSAL_S if on_cpu else _ACCELERATOR_REHEARSAL_S
-        return Rehearsal(self._bench, self._log, pick, allowance_s).run()
+        return Rehearsal(self._bench, self._log, pick, self._allowance_s).run()
 
     def _audit_workers(self, contest: Contest, pick: Settings) -> None:
         """People add workers later, so say if that would change their data."""
@@ -214,98 +212,13 @@ class _Tuning:
             epochs = [bench.run(replace(c, without_steps=True)).fingerprints for c in commands]
             faults = Audit(bench, settings, epochs, _SIDE_AUDIT_S).faults()
         except Faulted as faulted:
-            # A bad sample is for the rehearsal to find, and a lack of room says nothing of data.
-            faults = (
-                [faulted.fault] if faulted.fault.finding.code in ("hang", "sample-error") else []
-            )
+            # A lack of room for workers that were not chosen is of no interest.
+            is_about_data = faulted.fault.finding.code in ("hang", "sample-error", "worker-death")
+            faults = [faulted.fault] if is_about_data else []
         for fault in faults:
-            contest.avoided.append((settings, fault))
-            contest.space = contest.space.after(fault, settings)
+            contest.learn(fault, settings)
 
     def _lack_of_headroom(self, contest: Contest, pick: Settings, verdict: Verdict) -> list[Fault]:
         """A tight device is only a warning where no smaller batch is allowed."""
         can_shrink = any(size < (pick.batch_size or 0) for size in contest.space.batch_sizes)
         return [f for f in verdict.faults if f.finding.code == "device-memory" and can_shrink]
-
-    def _describe(self, contest: Contest, pick: Settings) -> None:
-        log, space, workload = self._log, contest.space, self._bench.workload
-        turns = contest.turns_of(pick)
-        estimate = rates.pooled(turns)
-        ceiling = space.model.ceiling_samples_per_s(pick)
-        log.measured |= {
-            "samples_per_s": round(estimate.samples_per_s, 1),
-            "interval": tuple(round(edge, 1) for edge in estimate.interval),
-            "ceiling_samples_per_s": ceiling and round(max(ceiling, estimate.samples_per_s), 1),
-            "data_wait_share": round(turns[-1].wait_share, 3),
-            "device_utilization": turns[-1].device_utilization,
-        }
-        baseline = self._baseline(pick)
-        if baseline_turns := contest.turns_of(baseline):
-            before = rates.pooled(baseline_turns)
-            log.measured |= {
-                "baseline_samples_per_s": round(before.samples_per_s, 1),
-                "baseline_interval": tuple(round(edge, 1) for edge in before.interval),
-                "baseline_data_wait_share": round(baseline_turns[-1].wait_share, 3),
-            }
-        log.settle_on(pick, self._job.accumulation(pick.batch_size))
-        reasons = Reasons(
-            space, pick, estimate.samples_per_s, contest.measured, self._probe.is_memory_bound
-        )
-        length = rates.epoch_samples(self._job, workload, space.model.batch_samples(pick))
-        length = length or contest.trials.stream_samples
-        log.other_fields |= {
-            "baseline": baseline.dataloader(),
-            "reasons": reasons.all(),
-            "epoch_samples": length and length * self._job.ranks,
-            "shuffles": not (workload.is_stream or workload.own_settings),
-        }
-        own_size = workload.own_settings.batch_size if workload.own_settings else None
-        was_chosen = len(space.batch_sizes) > 1 or (workload.has_step and not self._job.batch_size)
-        if (
-            was_chosen
-            and (pick.batch_size != own_size or space.frozen_knobs)
-            and not self._job.effective_batch_size
-        ):
-            log.notes.append(
-                f"The batch size of {pick.batch_size} was chosen for speed, and it affects how the "
-                "model converges. Fix it with --batch-size, or keep the optimizer's batch with "
-                "--effective-batch-size."
-            )
-        if not length:
-            log.notes.append(
-                f"The stream has no length, so rates assume {rates.ASSUMED_EPOCH_SAMPLES:,} "
-                "samples an epoch. Give --steps-per-epoch."
-            )
-        log.find(rates.noisy(estimate))
-
-    def _report_avoided(self, status: Status) -> None:
-        """Report each kind of fault once: as a warning, unless it is why nothing was found."""
-        avoided = self._contest.avoided if self._contest else []
-        is_the_cause = status == "unsafe" and not self._log.has_errors
-        known = {finding.code for finding in self._log.findings if finding.severity != "info"}
-        for settings, fault in avoided[:: -1 if is_the_cause else 1]:
-            finding = fault.finding
-            if finding.code in known:
-                continue
-            known.add(finding.code)
-            message = f"With {settings}: {finding.message}"
-            if status == "ok":
-                message += " The chosen settings avoid this."
-            self._log.find(
-                finding.but(message=message, severity="error" if is_the_cause else "warning")
-            )
-
-
-def _nothing_fits(space: Space) -> Finding:
-    leanest = space.leanest()
-    code = space.lacks(leanest) or "host-memory"
-    need = space.needs(leanest)[code]
-    shown = f"{need:,} descriptors" if code == "open-files" else format_size(need)
-    return Finding.model_validate(
-        {
-            "code": code,
-            "message": f"Even the leanest settings allowed ({leanest}) would need {shown}, "
-            "which is over the limit.",
-            "remedy": "Allow a smaller batch or fewer workers, or raise the limit.",
-        }
-    )

@@ -188,7 +188,9 @@ class Projection:
         is_harmless = trend.kind == "cache" or (
             trend.kind == "copy-on-read" and grown < _NOTABLE_COPY_BYTES
         )
-        if is_harmless and not is_fatal:
+        # A trainer that reads no samples caches something else, such as kernels for new shapes.
+        is_unrelated = trend.kind == "cache" and self.settings.num_workers and not trend.in_workers
+        if is_unrelated or (is_harmless and not is_fatal):
             return None
         finding = Finding(
             code="growth",

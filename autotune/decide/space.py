@@ -95,7 +95,9 @@ class Space:
         )
 
     def candidates(self) -> list[Settings]:
-        return [s for s in dict.fromkeys(self._combinations()) if self.is_safe(s)]
+        return [
+            s for s in dict.fromkeys(self._combinations()) if self.is_safe(s) and self.is_asked(s)
+        ]
 
     def leanest(self) -> Settings:
         return min(self._combinations(), key=self.model.host_bytes)
@@ -190,7 +192,8 @@ class Space:
             return replace(space, persistence=False)
         if fault.origin is Origin.READS:
             return replace(space, persistence=False, no_workers_fails=True)
-        if code in ("host-memory", "growth", "shared-memory", "open-files"):
+        is_shared_limit = settings.num_workers or code != "open-files"  # that one is per process
+        if code in ("host-memory", "growth", "shared-memory", "open-files") and is_shared_limit:
             return space._with_less(fault, settings)
         if not settings.num_workers:
             return replace(space, no_workers_fails=True)

@@ -1,8 +1,10 @@
-"""Ending our own descendants, and removing what they left in /dev/shm."""
+"""Ending our own descendants, and removing what they left behind."""
 
 from __future__ import annotations
 
 import contextlib
+import os
+import shutil
 import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -59,3 +61,13 @@ def end_descendants(pid: int, spared: Collection[int] = ()) -> None:
     for path in named_shm_files(ended):
         with contextlib.suppress(OSError):
             path.unlink()
+
+
+def remove_scratch(folder: Path) -> None:
+    """Remove our own folder. An overlay leaves folders in it that nobody may enter."""
+    for parent, names, _ in os.walk(folder):
+        for child in (Path(parent, name) for name in names):
+            with contextlib.suppress(OSError):
+                if not child.is_symlink():
+                    child.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)

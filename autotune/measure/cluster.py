@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -15,53 +14,21 @@ from autotune.job import Job
 from autotune.measure.blame import is_bystander
 from autotune.measure.limits import Host
 from autotune.measure.node import Node, Tick
-from autotune.measure.relay import NodeLost, Relay
+from autotune.measure.node_messages import (
+    EndSession,
+    Interrupted,
+    Numbered,
+    Start,
+    Verdict,
+    shared_options,
+)
+from autotune.measure.relay import Relay
 from autotune.protocol import Command, Refused, ReplyT, ScriptFacts, Workload
 from autotune.records import Record
 from autotune.settings import Settings
 
 _POLL_S = 0.05
 _WAIT_FOR_CULPRIT_S, _WAIT_FOR_LOSS_S = 5.0, 20.0
-_OWN_TO_EACH_NODE = {"node_rank", "rdzv_endpoint", "max_memory", "budget", "allow_write", "command"}
-
-
-@dataclass(frozen=True)
-class _Introduction:
-    host: Host
-    job: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class _Start:
-    settings: Settings
-    facts: ScriptFacts | None
-    ranks_per_node: int | None
-
-
-@dataclass(frozen=True)
-class _EndSession:
-    pass
-
-
-@dataclass(frozen=True)
-class _Verdict:
-    record_json: str
-
-
-@dataclass(frozen=True)
-class _Numbered:
-    """A late answer to an abandoned request must not pass for the next one's."""
-
-    number: int
-    content: Any
-
-
-class _Interrupted(Exception):
-    """Another node has something to say that ends the command."""
-
-
-def _shared_options(job: Job) -> dict[str, Any]:
-    return job.model_dump(mode="json", exclude=_OWN_TO_EACH_NODE, exclude_defaults=True)
 
 
 def _least(values: Sequence[Any]) -> Any:
@@ -83,7 +50,7 @@ class Cluster(Node):
         while len(self._replies) < len(self._others):
             self._take_replies(_POLL_S)
         for node, introduction in self._replies.items():
-            theirs, ours = introduction.job, _shared_options(self._job)
+            theirs, ours = introduction.job, shared_options(self._job)
             if differing := sorted(
                 key for key in {*theirs, *ours} if theirs.get(key) != ours.get(key)
             ):
@@ -98,7 +65,7 @@ class Cluster(Node):
         self._outer_tick(slots)
         self._take_replies(0)
         if self._remote_faults():
-            raise _Interrupted
+            raise Interrupted
 
     def _take_replies(self, timeout_s: float) -> None:
         while received := self._relay.receive(timeout_s):
@@ -123,7 +90,7 @@ class Cluster(Node):
     def _ask_others(self, request: object) -> None:
         self._number, self._replies = self._number + 1, {}
         for node in self._others:
-            self._relay.send(node, _Numbered(self._number, request))
+            self._relay.send(node, Numbered(self._number, request))
 
     def _everywhere(self, request: object, here: Callable[[], Answer[ReplyT]]) -> Answer[ReplyT]:
         self._ask_others(request)
@@ -131,7 +98,7 @@ class Cluster(Node):
             answer = here()
         except TrialFault as fault:
             raise self._culprit([fault]) from None
-        except _Interrupted:
+        except Interrupted:
             raise self._culprit(self._faults_here()) from None
         self._gather()
         if self._remote_faults():
@@ -162,19 +129,19 @@ class Cluster(Node):
             self._take_replies(_POLL_S)
 
     def start(self, job: Job, settings: Settings, facts: ScriptFacts | None) -> Answer[Workload]:
-        request = _Start(settings, facts, job.nproc_per_node)
+        request = Start(settings, facts, job.nproc_per_node)
         return self._everywhere(request, lambda: Node.start(self, job, settings, facts))
 
     def run(self, command: Command[ReplyT]) -> Answer[ReplyT]:
         return self._everywhere(command, lambda: Node.run(self, command))
 
     def end_session(self) -> None:
-        self._ask_others(_EndSession())
+        self._ask_others(EndSession())
         super().end_session()
 
     def disband(self, record: Record) -> None:
         """Give every node the same result to end with."""
-        self._ask_others(_Verdict(record.to_json()))
+        self._ask_others(Verdict(record.to_json()))
         self._relay.close()
 
 
@@ -188,56 +155,3 @@ def _merged(answers: list[Answer[ReplyT]]) -> Answer[ReplyT]:
         fingerprints=[one for answer in answers for one in answer.fingerprints],
         bad_samples=[one for answer in answers for one in answer.bad_samples],
     )
-
-
-class Follower:
-    """Any node but node 0: it does what node 0 asks, under its own limits."""
-
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._node = Node(job, self._tick)
-        self._waiting: _Numbered | None = None
-
-    def _tick(self, slots: Sequence[Slot]) -> None:
-        if received := self._relay.receive():
-            self._waiting = received[1]
-            raise _Interrupted
-
-    def follow(self) -> Record:
-        self._relay = Relay(self._job)
-        try:
-            self._relay.send(
-                0, _Numbered(0, _Introduction(self._node.host, _shared_options(self._job)))
-            )
-            while not isinstance((request := self._next_request()).content, _Verdict):
-                if (reply := self._serve(request.content)) is not None:
-                    self._relay.send(0, replace(request, content=reply))
-        finally:
-            self._node.close()
-            self._relay.close()
-        return Record.model_validate_json(request.content.record_json)
-
-    def _next_request(self) -> _Numbered:
-        while self._waiting is None:
-            received = self._relay.receive(_POLL_S)
-            self._waiting = received[1] if received else None
-        request, self._waiting = self._waiting, None
-        return request
-
-    def _serve(self, request: Any) -> object:
-        try:
-            if isinstance(request, _EndSession):
-                self._node.end_session()
-                return None
-            if isinstance(request, _Start):
-                job = self._job.model_copy(update={"nproc_per_node": request.ranks_per_node})
-                return self._node.start(job, request.settings, request.facts)
-            return self._node.run(request)
-        except _Interrupted:
-            return None
-        except TrialFault as fault:
-            return fault
-        except NodeLost:
-            raise
-        except UsageError as error:
-            return Refused(error.message, error.remedy, error.user_traceback)

@@ -11,14 +11,13 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import threading
 from pathlib import Path
 
-from autotune.measure.cleanup import end_descendants
+from autotune.measure.cleanup import end_descendants, remove_scratch
 
 STATUS_FILE, OUTPUT_FILE = "status", "output"
 _PR_SET_CHILD_SUBREAPER = 36
@@ -65,4 +64,4 @@ if __name__ == "__main__":
     try:
         keep(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])
     finally:
-        shutil.rmtree(sys.argv[1], ignore_errors=True)
+        remove_scratch(Path(sys.argv[1]))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import queue
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,7 @@ from multiprocessing.connection import Client, Connection, Listener
 from pathlib import Path
 
 from autotune.measure import keeper
+from autotune.measure.cleanup import remove_scratch
 from autotune.protocol import ADDRESS_VARIABLE, Hello
 
 PACKAGE_ROOT = Path(__file__).parents[2]
@@ -98,4 +98,4 @@ class ProcessTree:
             self._keeper.communicate(b"\n")
         while arrival := self.next_arrival(0):
             arrival[1].close()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        remove_scratch(self.scratch)

@@ -154,7 +154,8 @@ def how_to_apply(record: Record, config_path: str) -> tuple[str, list[str]]:
         changed = {k: v for k, v in record.dataloader.items() if v != record.baseline.get(k)}
         lines = [", ".join(f"{name}={value!r}" for name, value in changed.items()) or "(no change)"]
         exports = [f"export {variable}" for variable in variables]
-        return f"For the loader built at {record.loader_location}, set:", lines + exports
+        hint = "# `dltune export` gives the names that Hugging Face and Lightning use"
+        return f"For the loader built at {record.loader_location}, set:", [*lines, *exports, hint]
     lines = [f"config = autotune.load({config_path!r})"]
     if record.env:
         lines.append("config.apply_env()  # before importing NumPy or torch")

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import math
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from autotune.board import Mode
-from autotune.decide import rates
 from autotune.decide.diagnosis import PICKLE_REMEDY, diagnose_sample, uneven_streams
 from autotune.decide.faults import Fault, Origin
-from autotune.decide.growth import POINTS_FOR_A_TREND, Projection, Readings
+from autotune.decide.growth import POINTS_FOR_A_TREND
 from autotune.decide.stragglers import straggler
 from autotune.evidence import Answer, Usage
 from autotune.protocol import EpochReport, Fingerprint, Order, RunEpoch, TryPickling
-from autotune.records import Coverage, Finding
+from autotune.records import Finding
 from autotune.settings import Settings
 from autotune.stages.audit import AUDITED_EPOCHS, Audit, audited_epoch
 from autotune.stages.bench import Bench, Faulted
 from autotune.stages.logbook import Logbook
 from autotune.stages.trials import empty_epoch
-from autotune.units import GIB, format_size
+from autotune.stages.verdict import Verdict
+from autotune.units import GIB
 
 # Shares of the allowance.
 _EPOCH_STARTS_SHARE, _MIN_COVERAGE_SHARE, _REPEAT_SHARE, _REFERENCE_SHARE = 0.25, 0.4, 0.2, 0.04
@@ -31,40 +31,6 @@ _MAX_REFERENCE_S = 5.0
 _MARKS = 7
 _STEP_SHARE = 0.3
 _MAX_INDUCED_GROWTH_BYTES = GIB // 2
-_PROJECTED_POINTS = 20
-
-
-@dataclass
-class Verdict:
-    faults: list[Fault] = field(default_factory=list)
-    coverage: Coverage = field(default_factory=Coverage)
-    peak: Usage = field(default_factory=Usage)
-    device_bytes: int | None = None
-    projected_host_bytes: list[tuple[int, int]] = field(default_factory=list)
-    skipped_checks: list[str] = field(default_factory=list)
-    pool_cpu_share: float = 0.0
-
-    @property
-    def errors(self) -> list[Fault]:
-        return [fault for fault in self.faults if fault.finding.severity == "error"]
-
-    def enter_in(self, log: Logbook) -> None:
-        for fault in self.faults:
-            log.find(fault.finding)
-        log.skipped_checks += self.skipped_checks
-        self.enter_usage_in(log)
-
-    def enter_usage_in(self, log: Logbook) -> None:
-        log.measured |= {
-            "peak_host_bytes": self.peak.peak_bytes,
-            "peak_shm_bytes": self.peak.shm_bytes,
-            "peak_device_bytes": self.device_bytes,
-            "peak_open_files": self.peak.files,
-        }
-        log.other_fields |= {
-            "coverage": self.coverage,
-            "projected_host_bytes": self.projected_host_bytes,
-        }
 
 
 class Rehearsal:
@@ -77,12 +43,8 @@ class Rehearsal:
         self._job, self._workload = bench.job, bench.workload
         self._allowance_s = min(allowance_s, 0.7 * bench.clock.left_s)
         self._full, self._started = full, time.monotonic()
-        self.verdict = Verdict()
-        self._readings = Readings()
+        self._verdict = Verdict(bench.job, bench.workload, settings)
         self._audited: list[list[Fingerprint]] = []
-        self._reports: list[EpochReport] = []
-        self._covering: EpochReport | None = None
-        self._covered_samples = self._epoch = self._samples_compared = 0
 
     def run(self) -> Verdict:
         try:
@@ -93,18 +55,16 @@ class Rehearsal:
             self._repeat_if_growing()
             self._compare()
         except Faulted as faulted:
-            self.verdict.faults.append(faulted.fault)
-        self._project()
-        self._check_device_headroom()
-        self._account()
-        return self.verdict
+            self._verdict.faults.append(faulted.fault)
+        self._verdict.conclude(self._bench.limits)
+        return self._verdict
 
     @property
     def _left_s(self) -> float:
         return self._allowance_s - (time.monotonic() - self._started)
 
     def _run(self, command: RunEpoch) -> Answer[EpochReport]:
-        self._epoch = max(self._epoch, command.epoch)
+        self._verdict.epoch_starts = max(self._verdict.epoch_starts, command.epoch)
         answer: Answer[Any] = Answer([])
         try:
             answer = self._bench.run(command)
@@ -114,14 +74,14 @@ class Rehearsal:
                 faulted.fault = replace(faulted.fault, finding=faulted.fault.finding.but(epoch=1))
             raise
         finally:
-            self.verdict.peak = self.verdict.peak.highest(answer.peak)
+            self._verdict.peak = self._verdict.peak.highest(answer.peak)
         if not answer.reply.batches:
             raise empty_epoch(self._settings)
-        self._reports += answer.replies
+        self._verdict.reports += answer.replies
         return answer
 
     def _next_epoch(self) -> int:
-        return min(self._epoch + 1, self._job.epochs)
+        return min(self._verdict.epoch_starts + 1, self._job.epochs)
 
     def _check_portability(self) -> None:
         problem = self._bench.run(TryPickling()).reply
@@ -139,7 +99,7 @@ class Rehearsal:
         )
         if must_pickle:
             raise Faulted(Fault(finding, Origin.WORKERS))
-        self.verdict.faults.append(Fault(finding, Origin.WORKERS))
+        self._verdict.faults.append(Fault(finding, Origin.WORKERS))
 
     def _check_stream_lengths(self) -> None:
         """Streams too long to read to their ends may still declare uneven lengths."""
@@ -167,22 +127,24 @@ class Rehearsal:
             command = audited_epoch(settings, epoch, min(share_s / 2, _MAX_REFERENCE_S))
             self._audited.append(self._run(command).fingerprints)
         order = Order(batches=max(1, settings.num_workers), short_tail=True)
-        ends = self._readings.epoch_ends
+        ends = self._verdict.readings.epoch_ends
         while not ends or self._wants_another_epoch(share_s):
             epoch = self._next_epoch()
             self._log.doing(f"epoch {epoch}")
             # A reading can take longer than an epoch.
             is_measured = len(ends) < _MARKS or epoch % 8 == 0
             answer = self._run(RunEpoch(settings, epoch, order, marks=int(is_measured)))
-            self._readings.short_epoch_reads = max(1, answer.reply.reads * self._job.ranks_per_node)
+            self._verdict.readings.short_epoch_reads = max(
+                1, answer.reply.reads * self._job.ranks_per_node
+            )
             if is_measured:
                 ends[epoch] = answer.marks[0]
 
     def _wants_another_epoch(self, share_s: float) -> bool:
-        ends, settings = self._readings.epoch_ends, self._settings
-        if self._epoch >= self._job.epochs - 1:  # the last one is for coverage
+        ends, settings = self._verdict.readings.epoch_ends, self._settings
+        if self._verdict.epoch_starts >= self._job.epochs - 1:  # the last one is for coverage
             return False
-        if self._epoch < _MIN_EPOCH_STARTS:
+        if self._verdict.epoch_starts < _MIN_EPOCH_STARTS:
             return True
         elapsed_s = time.monotonic() - self._started - self._bench.longest_pause_s
         if len(ends) < POINTS_FOR_A_TREND and (
@@ -236,23 +198,23 @@ class Rehearsal:
             try:
                 answer = self._run(command)
             except Faulted as faulted:
-                self._readings.fresh = faulted.so_far.marks
+                self._verdict.readings.fresh = faulted.so_far.marks
                 command = self._past_the_fault(command, faulted)
                 continue
             self._take_bad_samples(answer)
-            self._covering = answer.reply
+            self._verdict.covering = answer.reply
             if finding := straggler(answer.replies):
-                self.verdict.faults.append(Fault(finding, Origin.TRAINER))
-            self._covered_samples += sum(report.samples for report in answer.replies)
-            self._readings.fresh = answer.marks
-            self._readings.long_epoch_reads = answer.reply.reads * self._job.ranks_per_node
+                self._verdict.faults.append(Fault(finding, Origin.TRAINER))
+            self._verdict.covered_samples += sum(report.samples for report in answer.replies)
+            self._verdict.readings.fresh = answer.marks
+            self._verdict.readings.long_epoch_reads = answer.reply.reads * self._job.ranks_per_node
             return
 
     def _past_the_fault(self, command: RunEpoch, faulted: Faulted) -> RunEpoch:
         """Return the command that carries on after a sample which killed or hung its process."""
         order, index = command.order, faulted.fault.finding.index
         done = faulted.so_far.delivered_batches
-        self._covered_samples += done * (self._settings.batch_size or 0) * self._job.ranks
+        self._verdict.covered_samples += done * (self._settings.batch_size or 0) * self._job.ranks
         self._take_bad_samples(faulted.so_far)
         if not (self._lists_all and faulted.fault.is_about_a_sample) or index in {
             None,
@@ -274,140 +236,71 @@ class Rehearsal:
             self._add_fault(diagnose_sample(note, when))
 
     def _add_fault(self, fault: Fault) -> None:
-        known = {(one.finding.code, one.finding.index) for one in self.verdict.faults}
+        known = {(one.finding.code, one.finding.index) for one in self._verdict.faults}
         if (fault.finding.code, fault.finding.index) not in known:
-            self.verdict.faults.append(fault)
+            self._verdict.faults.append(fault)
 
     def _repeat_if_growing(self) -> None:
         """Replay a few samples to the same workers: a cache stays level, and a leak does not."""
-        trends = self._readings.trends()
-        if not trends or self._workload.is_stream or self.verdict.errors or not self._covering:
+        trends = self._verdict.readings.trends()
+        if (
+            not trends
+            or self._workload.is_stream
+            or self._verdict.errors
+            or not self._verdict.covering
+        ):
             return
         self._log.doing("something grows: replaying the same samples")
-        workers, last = max(1, self._settings.num_workers), self._readings.fresh[-1]
+        workers, last = max(1, self._settings.num_workers), self._verdict.readings.fresh[-1]
         room = {
             "bytes": self._growth_allowed_bytes(last) / 2,
             "device": _MAX_INDUCED_GROWTH_BYTES,
             "files": ((self._bench.host.open_files or 0) - last.files) / 4,
         }
         # A leak per epoch may be one per sample, too small to have shown in the long epoch.
-        size = self._covering.samples / self._covering.batches
+        size = self._verdict.covering.samples / self._verdict.covering.batches
         reads = min(
             room[t.unit] / t.slope * (workers * size if t.kind == "leak per epoch" else 1)
             for t in trends
         )
-        batches = min(int(reads / size), self._covering.batches * self._job.epochs)
+        batches = min(int(reads / size), self._verdict.covering.batches * self._job.epochs)
         order = Order(batches=workers, repeat_to=max(batches, 2 * _MARKS))
         max_s = min(_REPEAT_SHARE * self._allowance_s, 0.5 * self._bench.clock.left_s)
         step_share = math.inf if any(not trend.in_workers for trend in trends) else 0.0
         command = RunEpoch(self._settings, self._next_epoch(), order, max_s, step_share, _MARKS)
-        peak = self.verdict.peak
-        self._readings.repeated = self._run(command).marks
-        self.verdict.peak = peak
+        peak = self._verdict.peak
+        self._verdict.readings.repeated = self._run(command).marks
+        self._verdict.peak = peak
 
     def _compare(self) -> None:
-        if not self._audited or self.verdict.errors:
+        if not self._audited or self._verdict.errors:
             return
         self._log.doing("comparing with a run without workers")
         read_s = min(_REFERENCE_SHARE * self._allowance_s, _MAX_REFERENCE_S)
         audit = Audit(self._bench, self._settings, self._audited, read_s)
         try:
-            self.verdict.faults += audit.faults()
-            self._samples_compared = audit.samples_compared
-            if self._workload.is_stream and self._settings.num_workers and not self.verdict.errors:
+            self._verdict.faults += audit.faults()
+            self._verdict.samples_compared = audit.samples_compared
+            if self._workload.is_stream and self._settings.num_workers and not self._verdict.errors:
                 self._compare_length(audit)
         except Faulted as faulted:
             reason = faulted.fault.finding.message.rstrip(".")
-            self.verdict.skipped_checks.append(f"comparing data: without workers, {reason}")
+            self._verdict.skipped_checks.append(f"comparing data: without workers, {reason}")
         else:
-            if not self._samples_compared:
-                self.verdict.skipped_checks.append("comparing data: no time to read the samples")
-
-    @property
-    def _stream_ended(self) -> bool:
-        report = self._covering
-        return bool(report and report.complete and report.batches != self._job.steps_per_epoch)
+            if not self._verdict.samples_compared:
+                self._verdict.skipped_checks.append("comparing data: no time to read the samples")
 
     def _compare_length(self, audit: Audit) -> None:
         faults = None
-        if self._covering and self._stream_ended:
+        if self._verdict.covering and self._verdict.stream_ended:
             max_s = 0.4 * self._bench.clock.left_s
             if not self._full:
                 max_s = min(max_s, max(self._left_s / 2, _REFERENCE_SHARE * self._allowance_s))
-            faults = audit.miscounted_stream(self._covering.reads, self._epoch, max_s)
+            faults = audit.miscounted_stream(
+                self._verdict.covering.reads, self._verdict.epoch_starts, max_s
+            )
         if faults is None:
-            self.verdict.skipped_checks.append(
+            self._verdict.skipped_checks.append(
                 "the stream's length with and without workers: it is too long (check --full)"
             )
-        self.verdict.faults += faults or []
-
-    def _epoch_samples(self) -> int | None:
-        """For one rank."""
-        report = self._covering
-        size = report.samples / report.batches if report else self._settings.batch_size or 1
-        known = rates.epoch_samples(self._job, self._workload, size)
-        return known or (report.samples if report and self._stream_ended else None)
-
-    def _project(self) -> None:
-        trends, marks = self._readings.trends(), self._readings.fresh
-        marks = marks or list(self._readings.epoch_ends.values())[-1:]
-        if not marks:
-            return
-        verdict, job = self.verdict, self._job
-        sampler_bytes = self._workload.sampler_bytes * job.ranks_per_node
-        verdict.peak = replace(verdict.peak, host_bytes=verdict.peak.host_bytes + sampler_bytes)
-        start = replace(marks[0], host_bytes=marks[0].host_bytes + sampler_bytes)
-        epoch_reads = self._epoch_samples()
-        if epoch_reads and self._covering:  # an item of a loader that does not collate is a batch
-            epoch_reads = round(epoch_reads * min(1, self._covering.reads / self._covering.samples))
-        projection = Projection(
-            trends,
-            start if trends else verdict.peak,
-            self._settings,
-            epoch_reads and epoch_reads * job.ranks_per_node,
-            job.epochs,
-            self._workload.is_stream,
-        ).without_rehearsal_growth(self._epoch)
-        verdict.faults += projection.faults(self._bench.limits)
-        epochs = {
-            1 + n * (job.epochs - 1) // _PROJECTED_POINTS for n in range(_PROJECTED_POINTS + 1)
-        }
-        verdict.projected_host_bytes = [(n, projection.host_bytes(n)) for n in sorted(epochs)]
-
-    def _check_device_headroom(self) -> None:
-        peak = max((report.device_bytes or 0 for report in self._reports), default=0)
-        self.verdict.device_bytes = peak or None
-        limit = self._bench.limits.device_bytes
-        if limit and peak > limit:
-            finding = Finding(
-                code="device-memory",
-                severity="warning",
-                message=f"The device's memory peaks at {format_size(peak)}, which leaves less "
-                "than 10% of what was free.",
-                remedy="Use a smaller batch: fragmentation or a larger sample could end the run.",
-            )
-            self.verdict.faults.append(Fault(finding, Origin.WORKERS))
-
-    def _account(self) -> None:
-        workload, reports = self._workload, self._reports
-        per_rank = self._epoch_samples() if workload.is_stream else workload.length
-        total = per_rank and per_rank * self._job.ranks
-        is_whole = bool(self._covering and self._covering.complete)
-        read = self._covered_samples or sum(report.samples for report in reports[:1])
-        read = min(read, total or read)
-        self.verdict.pool_cpu_share = max((r.pool_cpu_share for r in reports[-1:]), default=0.0)
-        self.verdict.coverage = Coverage(
-            samples_read=read,
-            dataset_samples=total or (read if is_whole else None),
-            share=1.0 if is_whole else total and round(read / total, 6),
-            epoch_starts=self._epoch,
-            planned_epochs=self._job.epochs,
-            steps=sum(r.steps for r in reports) // self._job.ranks if workload.has_step else 0,
-            samples_compared=self._samples_compared,
-            last_batch=any(report.stepped_short_batch for report in reports),
-            largest_batch_bytes=max((r.largest_batch_bytes for r in reports), default=0),
-        )
-        if not workload.has_step:
-            self.verdict.skipped_checks.append("the step and device memory: there is no --model")
-        elif workload.is_stream and not is_whole and not self.verdict.errors:
-            self.verdict.skipped_checks.append("the short last batch: the stream did not end")
+        self._verdict.faults += faults or []

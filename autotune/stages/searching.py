@@ -91,6 +91,8 @@ class Contest:
         self.space = space.with_worker_cost(settings, self.trials.last_usage.worker_bytes)
 
     def search(self) -> None:
+        for measurement in self.measured:  # the baseline, or an interrupted search
+            self._try_thread_caps(measurement)
         for _ in range(MAX_TRIALS):
             settings = self._search.ask(self.space)
             if settings is None:
@@ -131,6 +133,11 @@ class Contest:
             or [one for one in everything if one.settings == settings]
             or [one for one in self.measured if one.settings in (settings, twin)]
         )
+
+    def baseline(self, pick: Settings) -> Settings:
+        """Return the user's own settings, or else torch's defaults at the chosen batch size."""
+        defaults = Settings(pick.batch_size, drop_last=pick.drop_last)
+        return self.own or defaults.but(**{k: getattr(pick, k) for k in self.space.frozen_knobs})
 
     def measure_baseline(self, baseline: Settings, as_contender: bool = False) -> None:
         failed_before = baseline in self.space.banned or self.space.lacks(baseline)

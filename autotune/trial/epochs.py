@@ -61,6 +61,8 @@ class Epoch:
         if indices is None:
             header[UNSEEDED_READS] = _UNSEEDED_STREAM_READS * bool(order.mirrored_rounds)
             return ()
+        if order.exactly and not self._rig.source.collates:  # one index makes a whole batch
+            return order.exactly[:1]
         if self._full_size:
             self._full_size = indices.full_size(self._full_size)
         _, short_size = indices.epoch(settings.batch_size, settings.drop_last)

@@ -1,0 +1,60 @@
+"""Runs `dltune check` again and again on healthy datasets, and counts what it finds.
+
+python benchmarks/false_alarms.py [DATASET...] [--times 10] [--busy]
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+ENV = os.environ | {"PYTHONPATH": f"{ROOT / 'tests' / 'lab'}:{ROOT}"}
+CONTROLS = ["faults:Healthy", "faults:ShardedStream", "faults:BoundedCache"]
+WORKLOADS = ["Jpeg", "Remote", "Table", "ShortEpochs", "Shards", "Light", "long_light"]
+
+
+def check(dataset):
+    is_control = dataset in CONTROLS
+    config = {
+        "dataloader": {"batch_size": 16, "num_workers": 2, "persistent_workers": is_control},
+        "job": {"target": dataset, "max_memory": "2GiB"},
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "dltune.yaml").write_text(json.dumps(config))
+        command = [sys.executable, "-m", "autotune", "check", "--json"]
+        return json.loads(subprocess.run(command, cwd=folder, env=ENV, capture_output=True).stdout)
+
+
+@contextlib.contextmanager
+def busy_core():
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as spinner:
+        try:
+            yield
+        finally:
+            spinner.kill()
+
+
+def main():
+    everything = [*CONTROLS, *(f"workloads:{name}" for name in WORKLOADS)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("datasets", nargs="*", default=everything)
+    parser.add_argument("--times", type=int, default=10)
+    parser.add_argument("--busy", action="store_true", help="keep one core busy meanwhile")
+    args = parser.parse_args()
+    with busy_core() if args.busy else contextlib.nullcontext():
+        for dataset in args.datasets:
+            records = [check(dataset) for _ in range(args.times)]
+            passed = sum(record["status"] == "ok" for record in records)
+            found = Counter(finding["code"] for one in records for finding in one["findings"])
+            slowest_s = max(record["duration_s"] for record in records)
+            print(f"{dataset}: {passed} of {args.times} passed, in up to {slowest_s} s; {dict(found)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
