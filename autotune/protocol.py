@@ -183,7 +183,7 @@ class Order:
     start: int = 0
     batches: int | None = None  # None is to the end of the epoch
     mirrored_rounds: int = 0  # first, so many rounds in which every worker gets the same batch
-    repeat_to: int = 0  # go through them again, until there have been this many batches
+    repeat_to: int = 0  # repeat the last long epoch's first batches, or ``exactly``, to this many
     short_tail: bool = False  # end on a batch as short as the real epoch's last
     exactly: tuple[Any, ...] = ()  # this one batch instead
     skip: frozenset[int] = frozenset()

@@ -53,7 +53,8 @@ def main():
             passed = sum(record["status"] == "ok" for record in records)
             found = Counter(finding["code"] for one in records for finding in one["findings"])
             slowest_s = max(record["duration_s"] for record in records)
-            print(f"{dataset}: {passed} of {args.times} passed, in up to {slowest_s} s; {dict(found)}", flush=True)
+            score = f"{passed} of {args.times} passed, in up to {slowest_s} s"
+            print(f"{dataset}: {score}; {dict(found)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -142,6 +142,7 @@ ROWS = [
     Row("variations:StreamThatDrops", WRONG, at_most_one_worker, says="drop"),
     Row("variations:ClonedAugmentation", REPEATS, reports_repeats, "warning"),
     Row("variations:LeaksDescriptors", GROWTH, restarts_workers, says="descriptors", loader=PERSISTENT, prefix=FEW_DESCRIPTORS),
+    Row("variations:LeaksOnRareSamples", GROWTH, restarts_workers, says="read before", loader=PERSISTENT, job=TWO_GIB),
     Row("variations:CachesEverything", GROWTH, None, known={"epoch": 1}, says="cache", job=TWO_GIB),
     Row("variations:SleepsForever", HANG, None, known=AT_400, says="blocked", job=IMPATIENT),
     Row("variations:HardExit", DEATH, None, known=AT_400, says="status 0"),

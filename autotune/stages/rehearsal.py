@@ -241,7 +241,7 @@ class Rehearsal:
             self._verdict.faults.append(fault)
 
     def _repeat_if_growing(self) -> None:
-        """Replay a few samples to the same workers: a cache stays level, and a leak does not."""
+        """Replay samples to the same workers: a cache stays level, and a leak does not."""
         trends = self._verdict.readings.trends()
         if (
             not trends
@@ -264,7 +264,9 @@ class Rehearsal:
             for t in trends
         )
         batches = min(int(reads / size), self._verdict.covering.batches * self._job.epochs)
-        order = Order(batches=workers, repeat_to=max(batches, 2 * _MARKS))
+        # Workers that start anew have read nothing before, so they go round a few samples.
+        restarts = self._settings.num_workers and not self._settings.persistent_workers
+        order = Order(batches=workers if restarts else None, repeat_to=max(batches, 2 * _MARKS))
         max_s = min(_REPEAT_SHARE * self._allowance_s, 0.5 * self._bench.clock.left_s)
         step_share = math.inf if any(not trend.in_workers for trend in trends) else 0.0
         command = RunEpoch(self._settings, self._next_epoch(), order, max_s, step_share, _MARKS)

@@ -91,8 +91,8 @@ class Contest:
         self.space = space.with_worker_cost(settings, self.trials.last_usage.worker_bytes)
 
     def search(self) -> None:
-        for measurement in self.measured:  # the baseline, or an interrupted search
-            self._try_thread_caps(measurement)
+        for earlier in self.measured:  # the baseline, or an interrupted search
+            self._try_thread_caps(earlier)
         for _ in range(MAX_TRIALS):
             settings = self._search.ask(self.space)
             if settings is None:

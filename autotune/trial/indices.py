@@ -14,6 +14,7 @@ from autotune.protocol import Order
 
 _BLOCK = 16_384
 _GOLDEN_SECTION = 0.6180339887
+_REMEMBERED_INDICES = 20_000  # too few to look like growth
 
 
 class Shuffle:
@@ -46,6 +47,7 @@ class IndexSource:
 
     def __post_init__(self) -> None:
         self._replayed: dict[tuple[int, int | None, int], list[Any]] = {}
+        self._long_epoch: list[Any] = []
 
     def _items(self, start: int) -> Iterator[Any]:
         length = len(self.sampler) if hasattr(self.sampler, "__len__") else None
@@ -83,13 +85,25 @@ class IndexSource:
     ) -> Iterator[Any]:
         if order.exactly:
             planned: Iterable[Any] = [list(order.exactly)]
-        elif order.mirrored_rounds or order.repeat_to or order.short_tail:
+        elif order.repeat_to:
+            read = self._long_epoch[: order.batches]
+            # In whole rounds, so that each batch goes to the worker that read it before.
+            planned = read[: len(read) - len(read) % (workers or 1)] or read
+        elif order.mirrored_rounds or order.short_tail:
             planned = self._replay(order, batch_size, workers, short_size)
         else:
-            planned = islice(self.batches(order.start, batch_size), order.batches)
+            planned = self._remember(islice(self.batches(order.start, batch_size), order.batches))
         if order.skip:
             planned = (_without(order.skip, batch) for batch in planned)
         return islice(cycle(planned), order.repeat_to) if order.repeat_to else iter(planned)
+
+    def _remember(self, planned: Iterable[Any]) -> Iterator[Any]:
+        self._long_epoch, room = [], _REMEMBERED_INDICES
+        for batch in planned:
+            if room > 0:
+                self._long_epoch.append(batch)
+                room -= len(batch) if isinstance(batch, list) else 1
+            yield batch
 
     def _replay(
         self, order: Order, batch_size: int | None, workers: int, short_size: int

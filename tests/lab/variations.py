@@ -157,6 +157,18 @@ class LeaksDescriptors(Healthy):
         return sample(index)
 
 
+class LeaksOnRareSamples(Healthy):
+    size = 2048
+
+    def __init__(self):
+        self.kept = []
+
+    def __getitem__(self, index):
+        if index % 64 == 61:
+            self.kept.append(bytes([1]) * 2 * MIB)
+        return sample(index)
+
+
 class CachesEverything(Dataset):
     def __init__(self):
         self.cache = {}
