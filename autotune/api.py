@@ -76,13 +76,7 @@ def run_profile(job: Job, output: Path | None, resume: bool, listener: Listener)
         outputs.require_writable()
     from autotune.tuning import tune  # not before it is needed: it imports Optuna
 
-    journal = outputs.journal if outputs else None
-    try:
-        record = tune(job, listener, journal, resume)
-    except UsageError:
-        if journal and not resume:
-            journal.unlink(missing_ok=True)
-        raise
+    record = tune(job, listener, outputs.journal if outputs else None, resume)
     if outputs:
         outputs.save(record)
     return record

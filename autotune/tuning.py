@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from autotune.decide import scripts
 from autotune.decide.faults import Fault
 from autotune.decide.space import Space
-from autotune.errors import OutOfTime
+from autotune.errors import OutOfTime, UsageError
 from autotune.events import Listener
 from autotune.job import Job
 from autotune.protocol import CountShards
@@ -21,7 +21,7 @@ from autotune.stages import conclusion
 from autotune.stages.audit import AUDITED_EPOCHS, Audit, audited_epoch
 from autotune.stages.bench import Bench, Faulted
 from autotune.stages.clock import Clock
-from autotune.stages.journal import open_search
+from autotune.stages.journal import new_search, resumed_search
 from autotune.stages.logbook import Logbook
 from autotune.stages.probe import Probe, probe
 from autotune.stages.rehearsal import Rehearsal
@@ -59,6 +59,10 @@ class _Tuning:
             status = self._run_stages(journal, resume)
         except (Unsafe, Faulted) as stopped:
             self._log.find(stopped.fault.finding)
+        except UsageError:
+            if journal and self._contest and not resume:
+                journal.unlink(missing_ok=True)
+            raise
         except OutOfTime:
             status = "inconclusive"
             self._log.notes.append(
@@ -91,12 +95,15 @@ class _Tuning:
     def _prepare(self, journal: Path | None, resume: bool) -> Contest:
         bench, log = self._bench, self._log
         log.begin("probe", None)
-        search = open_search(journal, self._job, resume)
+        asked = self._job  # before a script reveals its ranks
+        earlier = resumed_search(journal, asked) if resume else None
         log.doing("importing torch, and building the dataset and model")
-        remembered = search.recall("probe")
+        remembered = earlier and earlier.recall("probe")
         if resume and not remembered:
             log.tell("There is nothing to resume, so the search starts from the beginning.")
         self._probe = _PROBE.validate_python(remembered) if remembered else probe(bench, log)
+        # Only now, so that a mistyped command does not cost an interrupted search its trials.
+        search = earlier or new_search(journal, asked)
         log.other_fields["step_ceilings"] = self._probe.ceilings
         bench.reads_need_a_worker = self._probe.reads_need_a_worker
         self._contest = contest = Contest(bench, log, search, self._first_space())

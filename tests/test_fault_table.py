@@ -28,6 +28,10 @@ def at_most_one_worker(record):
     return workers(record) <= 1
 
 
+def one_worker_a_shard(record):
+    return workers(record) == 3
+
+
 def not_forked(record):
     return no_workers(record) or record["dataloader"].get("multiprocessing_context") == "spawn"
 
@@ -159,6 +163,8 @@ ROWS = [
     Row("variations:MappedFile", job={"max_memory": "900MiB"}),
     Row("variations:NoiseStream"),
     Row("variations:ConstantStream"),
+    Row("variations:RefusesIdleWorkers", pick=one_worker_a_shard, job={"args": {"who": "idle"}}),
+    Row("variations:RefusesIdleWorkers", pick=one_worker_a_shard, job={"args": {"who": "all"}}),
     Row("variations:NeedsAWorker", pick=workers),
 ]
 # fmt: on

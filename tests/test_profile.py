@@ -228,6 +228,7 @@ def test_resume_keeps_the_trials_of_an_interrupted_search(folder):
     run.process.kill()
     run.finish(grace_s=20)
 
+    assert dltune(folder, "profile", "mine:Mistyped").status == 2
     other = dltune(folder, *command, "--epochs", 5, "--resume")
     resumed = dltune(folder, *command, "--resume", "--json")
 

@@ -98,6 +98,15 @@ def test_nested_batches_move_whole_and_leave_the_original():
     assert moved["pair"].name == "a.jpg"
 
 
+def test_classes_and_unset_fields_in_a_batch_are_left_alone():
+    batch = {"kinds": [Boxes, Graph], "unset": object.__new__(Boxes), "graph": Graph(INPUTS)}
+
+    moved = batches.to_device(batch, torch.device("meta"), channels_last=False)
+
+    assert moved["kinds"] == [Boxes, Graph]
+    assert batches.size_bytes(moved) == INPUTS.nbytes
+
+
 @pytest.mark.parametrize("length", [1, 2, 513, 40_000])
 def test_the_shuffle_is_a_permutation_that_can_start_anywhere(length):
     order = list(Shuffle(length))

@@ -48,8 +48,9 @@ def mismatches(delivered: Prints, reference: Prints, fields: Collection[str]) ->
     return [one for one, other in pairs if _key(one, fields) != _key(other, fields)]
 
 
-def compared_count(delivered: Prints, reference: Prints) -> int:
-    return len({one.index for one, _ in _pairs(delivered, reference, seeded=True)})
+def compared_count(delivered: Prints, reference: Prints, seeded_only: bool) -> int:
+    kinds = [True] if seeded_only else [True, False]
+    return len({one.index for kind in kinds for one, _ in _pairs(delivered, reference, kind)})
 
 
 def _streams(prints: Prints, seeded: bool) -> dict[tuple[int, int | None], list[Fingerprint]]:

@@ -32,7 +32,8 @@ class Meter:
     def count_libraries(self) -> None:
         """Files mapped by now count. Data mapped later does not: the kernel can drop it."""
         pids = [process.pid for process in descendants(self._root_pid)]
-        mapped_bytes = sum(procfs.proportional(pid).get("Pss_File", 0) for pid in pids)
+        # Not their PSS, which would shrink whenever an unrelated process also has torch loaded.
+        mapped_bytes = max(map(procfs.mapped_file_bytes, pids), default=0)
         self._library_bytes = min(mapped_bytes, _MAX_LIBRARY_BYTES)
 
     def restart_peak(self, slots: Sequence[Slot]) -> None:

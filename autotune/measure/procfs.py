@@ -42,6 +42,10 @@ def resident(pid: int) -> tuple[int, int]:
     return sizes.get("RssAnon", rss), max(0, sizes.get("VmHWM", 0) - rss)
 
 
+def mapped_file_bytes(pid: int) -> int:
+    return _sizes(_read(pid, "status")).get("RssFile", 0)
+
+
 def proportional(pid: int) -> dict[str, int]:
     """Return memory by kind, each shared page split among its sharers. This takes about 10 ms."""
     sizes = _sizes(_read(pid, "smaps_rollup"))

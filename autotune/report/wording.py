@@ -161,7 +161,8 @@ def how_to_apply(record: Record, config_path: str) -> tuple[str, list[str]]:
         lines.append("config.apply_env()  # before importing NumPy or torch")
     order = "shuffle=True" if record.job.ranks == 1 else "sampler=DistributedSampler(dataset)"
     arguments = ["dataset", *[order] * record.shuffles, "**config.dataloader"]
-    return "In your code:", [*lines, f"loader = DataLoader({', '.join(arguments)})"]
+    hint = "" if record.shuffles else "  # and your other arguments"
+    return "In your code:", [*lines, f"loader = DataLoader({', '.join(arguments)}){hint}"]
 
 
 def _as_settings(dataloader: dict[str, Any]) -> Settings:

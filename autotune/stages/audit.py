@@ -29,7 +29,7 @@ def audited_epoch(settings: Settings, epoch: int, max_s: float) -> RunEpoch:
     size = settings.batch_size or _TWIN_SAMPLES // 4
     twin_rounds, seeded_rounds = math.ceil(_TWIN_SAMPLES / size), math.ceil(_SEEDED_SAMPLES / size)
     order = Order(batches=seeded_rounds * (settings.num_workers or 1), mirrored_rounds=twin_rounds)
-    return RunEpoch(settings, epoch, order, max_s, mode=Mode.FINGERPRINT)
+    return RunEpoch(settings, epoch, order, max_s, mode=Mode.FINGERPRINT, overrun_s=2 * max_s)
 
 
 def _fault(code: Code, message: str, remedy: str, severity: Severity = "error") -> Fault:
@@ -60,7 +60,9 @@ class Audit:
         # Backwards, so that a field which depends on the order of reads is not trusted.
         self._again = self._read(self._reads if self._is_stream else self._reads[::-1])
         self._stable = comparison.reproduced_fields(self._reference, self._again)
-        self.samples_compared = comparison.compared_count(self._first, self._reference)
+        self.samples_compared = comparison.compared_count(
+            self._first, self._reference, seeded_only=not self._is_stream
+        )
         stale = list(self._stale_epoch())
         wrong = list(self._duplicated_stream() if self._is_stream else self._corrupt_reads())
         return wrong + stale + ([] if wrong or stale else list(self._repeated_randomness()))

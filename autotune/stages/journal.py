@@ -18,26 +18,35 @@ def _identity(job: Job) -> dict[str, Any]:
     return job.model_dump(mode="json", exclude={"budget", "hang_timeout"}, exclude_defaults=True)
 
 
-def open_search(path: Path | None, job: Job, resume: bool) -> Search:
+def _open(path: Path) -> Search:
+    Path(f"{path}.lock").unlink(missing_ok=True)  # left by a killed run
+    return Search(JournalStorage(JournalFileBackend(str(path), JournalFileOpenLock(str(path)))))
+
+
+def new_search(path: Path | None, job: Job) -> Search:
     if path is None:
         return Search()
-    Path(f"{path}.lock").unlink(missing_ok=True)  # left by a killed run
-    if resume and path.exists():
-        written = path.read_bytes()
-        if not written.endswith(b"\n"):
-            path.write_bytes(written[: written.rfind(b"\n") + 1])
-    else:
-        path.unlink(missing_ok=True)
+    path.unlink(missing_ok=True)
+    search = _open(path)
+    search.remember("job", _identity(job))
+    return search
+
+
+def resumed_search(path: Path | None, job: Job) -> Search | None:
+    """Return the interrupted search, if there is one."""
+    if path is None or not path.exists():
+        return None
+    written = path.read_bytes()
+    if not written.endswith(b"\n"):
+        path.write_bytes(written[: written.rfind(b"\n") + 1])
     try:
-        search = Search(
-            JournalStorage(JournalFileBackend(str(path), JournalFileOpenLock(str(path))))
-        )
+        search = _open(path)
     except (ValueError, KeyError, TypeError):
         raise UsageError(f"{path} is damaged.", "Run without --resume to start again.") from None
     earlier, now = search.recall("job"), _identity(job)
     if earlier is None:
-        search.remember("job", now)
-    elif changed := sorted(key for key in {*earlier, *now} if earlier.get(key) != now.get(key)):
+        return None
+    if changed := sorted(key for key in {*earlier, *now} if earlier.get(key) != now.get(key)):
         raise UsageError(
             f"The interrupted search had another {' and '.join(changed)}.",
             "Repeat its options, or run without --resume to start again.",

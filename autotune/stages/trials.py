@@ -17,6 +17,9 @@ from autotune.stages.logbook import Logbook
 
 _RETRIES, _RETRY_S = 50, 1.0  # a random augmentation may fail only now and then
 _SEARCH_FOR_FAULT_S = 20.0
+_WORKER_ONLY_REMEDY = (
+    "Look for a handle that workers share, CUDA used after a fork, or more workers than shards."
+)
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,7 @@ class Trials:
                 message = f"{finding.message} It fails without workers too."
                 return replace(fault, finding=finding.but(message=message))
         if finding.code != "hang":
-            remedy = f"It works without workers, so use none, or fix the cause. {finding.remedy}"
+            advice = finding.remedy if finding.index is None else _WORKER_ONLY_REMEDY
+            remedy = f"It works without workers, so use none, or fix the cause. {advice}"
             finding = finding.but(remedy=remedy)
         return replace(fault, finding=finding, origin=Origin.WORKERS)

@@ -18,7 +18,7 @@ _SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]] | None:
-    if isinstance(value, (torch.Tensor, np.ndarray, *_SCALARS)):
+    if isinstance(value, (torch.Tensor, np.ndarray, type, *_SCALARS)):
         return None
     if isinstance(value, Mapping):
         return ((f"[{key!r}]", item) for key, item in value.items())
@@ -27,10 +27,15 @@ def _children(value: Any) -> Iterator[tuple[str, Any]] | None:
             return None
         return ((f"[{position}]", item) for position, item in enumerate(value))
     if dataclasses.is_dataclass(value):
-        return ((f".{f.name}", getattr(value, f.name)) for f in dataclasses.fields(value))
+        return ((f".{f.name}", item) for f, item in _set_fields(value))
     if hasattr(value, "to") and hasattr(value, "__dict__"):
         return ((f".{name}", item) for name, item in vars(value).items())
     return None
+
+
+def _set_fields(instance: Any) -> list[tuple[dataclasses.Field[Any], Any]]:
+    fields = dataclasses.fields(instance)
+    return [(f, getattr(instance, f.name)) for f in fields if hasattr(instance, f.name)]
 
 
 def leaves(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -92,6 +97,8 @@ def extremes(batch: Any) -> Extremes:
 
 def rebuild(value: Any, convert: Callable[[Any], Any]) -> Any:
     """Return a copy of the containers in ``value``, with ``convert`` applied to what they hold."""
+    if isinstance(value, type):
+        return value
     if isinstance(value, MutableMapping):
         clone = copy.copy(value)
         for key, item in value.items():
@@ -104,10 +111,10 @@ def rebuild(value: Any, convert: Callable[[Any], Any]) -> Any:
     if isinstance(value, list | tuple):
         items = [rebuild(item, convert) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if dataclasses.is_dataclass(value):
         instance = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(instance, field.name, rebuild(getattr(value, field.name), convert))
+        for field, item in _set_fields(value):
+            object.__setattr__(instance, field.name, rebuild(item, convert))
         return instance
     return convert(value)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -130,7 +131,14 @@ class Epoch:
             return False
         slow_steps_s = self._step_s if self._rig.last_step_s > _SLOW_STEP_S else 0.0
         wanted_s = max(1.0, _FINISHING_OVERRUN * done_share) * max_s + slow_steps_s
+        if self._has_yet_to_ask_for_seeded_reads():
+            wanted_s = math.inf
         return self._elapsed_s() >= min(wanted_s, max_s + overrun_s)
+
+    def _has_yet_to_ask_for_seeded_reads(self) -> bool:
+        rounds, settings = self._command.order.mirrored_rounds, self._command.settings
+        asked = self._batches + settings.queued_batches
+        return rounds > 0 and asked < (rounds + 1) * settings.num_workers
 
     def _stream_is_done(self) -> bool:
         return self._rig.source.is_stream and self._batches == self._total_batches

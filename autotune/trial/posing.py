@@ -25,10 +25,12 @@ def pose_as_only_worker(loader: Loader) -> None:
         loader.worker_init_fn(0)
 
 
-def _has_work_for(dataset: Any, worker: int) -> bool:
-    _pose_as(worker, _PRETENDED_WORKERS, dataset)
+def _has_work_for(dataset: Any, worker: int, workers: int) -> bool:
+    _pose_as(worker, workers, dataset)
     try:
         return any(True for _ in dataset)
+    except Exception:  # some streams, such as WebDataset, refuse more workers than shards
+        return False
     finally:
         worker_state._worker_info = None
 
@@ -39,15 +41,17 @@ def count_shards(dataset: Any, max_s: float) -> int | None:
     if isinstance(declared, int) and declared > 0:
         return declared
     deadline = time.perf_counter() + max_s
+    accepts_many = _has_work_for(dataset, 0, _PRETENDED_WORKERS)
 
     def is_starved(worker: int) -> bool:
         if time.perf_counter() > deadline:
             raise TimeoutError
-        return not _has_work_for(dataset, worker)
+        workers = _PRETENDED_WORKERS if accepts_many else worker + 1
+        return not _has_work_for(dataset, worker, workers)
 
     try:
         # Low numbers first: a stream that reads and discards other workers' samples is slow.
-        starved = next((n for n in (0, 3, 15, 63, _PRETENDED_WORKERS - 1) if is_starved(n)), 0)
+        starved = next((n for n in (3, 15, 63, _PRETENDED_WORKERS - 1) if is_starved(n)), 0)
         return bisect_left(range(starved), True, key=is_starved) or None
-    except Exception:  # some streams refuse to have more workers than shards
+    except TimeoutError:
         return None

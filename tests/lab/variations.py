@@ -141,6 +141,22 @@ class StreamThatDrops(IterableDataset):
         return map(sample, range(first, 512, step * step))
 
 
+class RefusesIdleWorkers(IterableDataset):
+    """Three shards. A worker with none raises, or every worker does."""
+
+    def __init__(self, who):
+        self.who = who
+
+    def __iter__(self):
+        worker, workers = worker_share()
+        if (worker if self.who == "idle" else workers - 1) >= 3:
+            raise ValueError("fewer shards than workers")
+        for shard in range(worker, 3, workers):
+            for index in range(shard, 510, 3):
+                time.sleep(0.004)
+                yield sample(index)
+
+
 class ClonedAugmentation(Healthy):
     def __init__(self):
         self.rng = random.Random(0)
