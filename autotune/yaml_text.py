@@ -23,6 +23,7 @@ _VERBATIM_BLOCKS = {"args", "model_args", "env", "versions"}
 _TEXT_BLOCKS = {"env", "command", "allow_write"}
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _YAML_WORDS = {"yes": True, "on": True, "no": False, "off": False, "~": None, "": None}
+_LAYOUT = re.compile(r"^[ \xa0]*([\w-]+:[ \xa0]+)?", re.MULTILINE)
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _DATA_TAGS = {"str", "int", "float", "bool", "null", "timestamp", "value", "merge", "seq", "map"}
 
@@ -56,6 +57,8 @@ class Document:
     @classmethod
     def parse(cls, text: str, name: str) -> Document:
         document = cls(name)
+        # Text copied from a web page has no-break spaces where YAML needs plain ones.
+        text = _LAYOUT.sub(lambda found: found[0].replace("\xa0", " "), text)
         try:
             _refuse_deep_nesting(text, name)
             root = yaml.compose(text, yaml.SafeLoader)
@@ -90,9 +93,8 @@ class Document:
         if isinstance(node, yaml.SequenceNode):
             return [self._value(item, (*path, n)) for n, item in enumerate(node.value)]
         assert isinstance(node, yaml.ScalarNode)
-        in_text_block = _TEXT_BLOCKS.intersection(path[:-1]) and not {"args", "model_args"} & {
-            *path
-        }
+        is_argument = "args" in path or "model_args" in path
+        in_text_block = _TEXT_BLOCKS.intersection(path[:-1]) and not is_argument
         return node.value if node.style or in_text_block else _plain_scalar(node.value)
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:

@@ -60,6 +60,7 @@ def test_encodings(load, encoding):
     ("old", "new"),
     [
         ("\n", "\r\n"),
+        ("  batch_size: ", "\xa0\xa0batch_size:\xa0"),
         ("\n", "  # a comment\n"),
         ("64", '"64"'),
         ("64", "64.0"),
