@@ -148,6 +148,8 @@ ROWS = [
     Row("variations:LeaksDescriptors", GROWTH, restarts_workers, says="descriptors", loader=PERSISTENT, prefix=FEW_DESCRIPTORS),
     Row("variations:LeaksOnRareSamples", GROWTH, restarts_workers, says="read before", loader=PERSISTENT, job=TWO_GIB),
     Row("variations:CachesEverything", GROWTH, None, known={"epoch": 1}, says="cache", job=TWO_GIB),
+    Row("variations:DeadlocksAroundFork", HANG, no_workers, line="with self.lock", job={"args": {"hook": "after_in_child"}}, quick=CHECK),
+    Row("variations:DeadlocksAroundFork", HANG, no_workers, line="with self.lock", job={"args": {"hook": "before"}}),
     Row("variations:SleepsForever", HANG, None, known=AT_400, says="blocked", job=IMPATIENT),
     Row("variations:HardExit", DEATH, None, known=AT_400, says="status 0"),
     Row("variations:OneBadLabel", ("model-error",), None, job={"model": "variations:linear"}, quick=CHECK),

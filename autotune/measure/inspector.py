@@ -73,7 +73,10 @@ class Inspector:
         return next((stall for stall in stalls if not waits_in_collective(stall.frames)), first)
 
     def _stack_path(self, slot: Slot) -> Path:
-        return self._boards[slot.rank].stack_path(slot.pid)
+        """A forked worker writes to its trainer's file until it has opened its own."""
+        board = self._boards[slot.rank]
+        own = board.stack_path(slot.pid)
+        return own if own.exists() else board.stack_path(self.trainer(slot.rank).pid)
 
     def dead_worker(self, statuses: Mapping[int, int]) -> Death | None:
         """``statuses`` are those that a trainer has collected, by process id."""

@@ -18,6 +18,7 @@ from autotune.measure.process_tree import ProcessTree
 from autotune.measure.watchdog import Patience
 from autotune.protocol import Failed, Launch, ScriptEnded
 from autotune.settings import Settings
+from autotune.units import format_duration
 
 _STATUS_WAIT_S = 1.0
 
@@ -40,6 +41,7 @@ class Launcher:
         self.tree = ProcessTree()
         self.helper_pids: set[int] = set()  # ours, and no part of a real run
         self._control: Connection | None = None
+        self._launched_at = time.monotonic()
         env = _launcher_defaults(job) | dict(settings.env)
         self.tree.start([sys.executable, "-m", "autotune.trial"], env, Path.cwd())
 
@@ -50,30 +52,29 @@ class Launcher:
     def launch(self, while_waiting: Callable[[], None], serial: int) -> Path:
         """Start the ranks, and return the folder that holds their boards."""
         folder = Path(tempfile.mkdtemp(prefix="", dir=self.tree.scratch))
+        self._launched_at = time.monotonic()
         while self._control is None:
             if arrival := self.tree.next_arrival(0.05):
                 hello, self._control = arrival
                 self.helper_pids = {hello.pid}
                 self._control.send(self.job)
-            self._require_running()
             while_waiting()
         self._control.send(Launch(self.job, folder, tuple(filter(None, sys.path)), serial))
         return folder
 
-    def require_starting(self, patience: Patience) -> None:
-        self._require_running()
-
     def require_no_misuse(self, message: Failed | ScriptEnded) -> None:
         """The built-in script reports misuse itself."""
 
-    def _require_running(self) -> None:
-        """Explain a process that ended before any rank had reported."""
+    def require_starting(self, patience: Patience) -> None:
+        """Explain a process that ended, or got stuck, before any rank had reported."""
         if (status := self.tree.exit_status()) is not None:
-            raise UsageError(
-                f"Python ended with status {status} before it could load the job.",
-                f"Check that `{sys.executable} -c 'import torch'` works in this folder.",
-                self.tree.output_since(0).strip(),
-            )
+            problem = f"Python ended with status {status} before it could load the job."
+        elif time.monotonic() - self._launched_at > patience.startup_s:
+            problem = f"Python did not import torch in {format_duration(patience.startup_s)}."
+        else:
+            return
+        remedy = f"Check that `{sys.executable} -c 'import torch'` works in this folder."
+        raise UsageError(problem, remedy, self.tree.output_since(0).strip())
 
     def rank_status(self, pid: int) -> int | None:
         """Return the exit status of a rank whose connection has closed."""

@@ -32,7 +32,8 @@ class ProcessTree:
         self.scratch = _private_folder()
         address = None if sys.platform == "win32" else str(self.scratch / "door")
         self._listener = Listener(address, backlog=64)
-        self._arrivals: queue.SimpleQueue[tuple[Hello, Connection]] = queue.SimpleQueue()
+        # Not a SimpleQueue, whose get() can overlook a short timeout and block for good.
+        self._arrivals: queue.Queue[tuple[Hello, Connection]] = queue.Queue()
         self._keeper: subprocess.Popen[bytes] | None = None
         self._closing = False
         self._doorman = threading.Thread(target=self._admit, daemon=True)

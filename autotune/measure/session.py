@@ -45,13 +45,17 @@ class Session:
 
     def start(self, serial: int) -> Answer[Workload]:
         launcher = self._launcher
-        folder = launcher.launch(lambda: self._on_tick(()), serial)
+        folder = launcher.launch(self._while_importing, serial)
         meter = Meter(launcher.tree.keeper_pid, launcher.helper_pids, self._limit_bytes)
         self._inspector = inspector = Inspector(meter, self._patience, self._output)
         answer = self._collect(admit_to=folder)
         meter.read(inspector.slots())
         self._watch()
         return replace(answer, peak=meter.peak, marks=[meter.latest])
+
+    def _while_importing(self) -> None:
+        self._launcher.require_starting(self._patience)
+        self._on_tick(())
 
     def _admit(self, folder: Path) -> None:
         """A later arrival replaces an earlier: a script may use a loader, then start its ranks."""

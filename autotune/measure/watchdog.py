@@ -102,4 +102,6 @@ def _suspects(slots: Sequence[Slot]) -> list[Slot]:
     workers_starting = [s for s in slots if s.worker is not None and s.phase is Phase.STARTING]
     trainers = [slot for slot in slots if slot.worker is None and slot.phase not in resting]
     waiting = [slot for slot in trainers if slot.phase is Phase.WAITING]
-    return loading or workers_starting or waiting or trainers
+    if workers_starting and not loading:  # the trainer may be stuck in starting them
+        return workers_starting + waiting
+    return loading or waiting or trainers

@@ -12,6 +12,7 @@ from autotune.board import (
     MODE,
     OWN_CPU_NS,
     PHASE,
+    PID,
     POOL_CPU_NS,
     PROGRESS,
     Board,
@@ -66,6 +67,8 @@ class Feed:
             self._board.expect_workers(self.settings.num_workers)
         self._iterator = self._source.iterate(self._loader)
         self._workers = list(getattr(self._iterator, "_workers", ()))
+        for number, worker in enumerate(self._workers):  # one may hang before it can say so
+            self._board.words(number)[PID] = worker.pid
 
     def next(self) -> tuple[Any, int] | None:
         """Return a batch and the number of samples in it, or None at the end of the epoch."""

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import tempfile
+import threading
 import time
 
 import numpy as np
@@ -196,6 +197,17 @@ class CachesEverything(Dataset):
         time.sleep(0.002)
         self.cache.setdefault(index, bytes([1 + index % 255]) * (MIB // 32))
         return sample(index)
+
+
+class DeadlocksAroundFork(Healthy):
+    def __init__(self, hook):
+        self.lock = threading.Lock()
+        self.lock.acquire()
+        os.register_at_fork(**{hook: self.reopen})
+
+    def reopen(self):
+        with self.lock:
+            pass
 
 
 class SleepsForever(Healthy):
