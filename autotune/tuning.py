@@ -149,7 +149,10 @@ class _Tuning:
         alone = max(
             (s for s in predicted if not s.num_workers), key=predicted.__getitem__, default=None
         )
-        if alone and predicted[alone] >= _CONTENDER_SHARE * max(predicted.values()):
+        if alone and (
+            predicted[alone] >= _CONTENDER_SHARE * max(predicted.values())
+            or space.model.one_thread_would_do(alone)  # later, it would need another environment
+        ):
             contest.attempt(alone)
         if bench.workload.is_stream:
             with contextlib.suppress(Faulted):

@@ -59,8 +59,8 @@ WORKLOADS = {
 }
 
 
-def run_python(*arguments):
-    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(LAB), str(HERE.parent)])}
+def run_python(*arguments, **variables):
+    env = os.environ | variables | {"PYTHONPATH": os.pathsep.join([str(LAB), str(HERE.parent)])}
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, *arguments]
         return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
@@ -70,7 +70,8 @@ def with_dltune(work):
     fixed = ["--batch-size", str(work.batch_size)] if work.batch_size else []
     options = ["--model", work.model, "--optimizer", "sgd", *fixed, "--json"]
     record = json.loads(run_python("-m", "autotune", "profile", work.dataset, *options).stdout)
-    return record["dataloader"] or None, record["measured"].get("samples_per_s")
+    settings = record["dataloader"] | ({"env": record["env"]} if record["env"] else {})
+    return settings or None, record["measured"].get("samples_per_s")
 
 
 def with_loadtune(work):
@@ -126,15 +127,25 @@ def timed(tuner, work):
 
 def canonical(settings):
     """Equal settings share their turns with the referee, however a tuner spelt them."""
+    if settings.get("num_workers"):
+        settings = settings | {"prefetch_factor": settings.get("prefetch_factor") or 2}
     return json.dumps({key: value for key, value in settings.items() if value}, sort_keys=True)
+
+
+def take_turn(work, settings):
+    """Thread pools read their variables on import, so a pick with any gets a new Python."""
+    if not (env := settings.pop("env", None)):
+        return referee.measure(work.dataset, work.model, settings)
+    job = (work.dataset, work.model, json.dumps(settings), "--rounds", "1")
+    return json.loads(run_python(referee.__file__, *job, **env).stdout)["samples_per_s"]
 
 
 def judge(work, picks, rounds):
     entrants = list(
         dict.fromkeys(map(canonical, [*work.grid, *filter(None, (p.settings for p in picks))]))
     )
-    turns = referee.compare(work.dataset, work.model, [json.loads(one) for one in entrants], rounds)
-    rates = dict(zip(entrants, map(statistics.median, turns), strict=True))
+    turns = [[take_turn(work, json.loads(one)) for one in entrants] for _ in range(rounds)]
+    rates = dict(zip(entrants, map(statistics.median, zip(*turns, strict=True)), strict=True))
     for pick in picks:
         pick.rate = rates[canonical(pick.settings)] if pick.settings else 0.0
         pick.share = pick.rate / max(rates.values())
@@ -144,10 +155,11 @@ def row(name, pick):
     if not pick.settings:
         return f"| {name} | {pick.tuner} | failed | | {pick.time_s:.0f} s | |"
     error = f"{pick.predicted / pick.rate - 1:+.1%}" if pick.predicted and pick.rate else ""
-    chosen = pick.settings
-    queue = f"{chosen['num_workers']}x{chosen.get('prefetch_factor') or 0}"
+    chosen = json.loads(canonical(pick.settings))
+    queue = f"{chosen.get('num_workers', 0)}x{chosen.get('prefetch_factor') or 0}"
     shown = f"batch {chosen['batch_size']}, {queue}"
     shown += " persistent" * bool(chosen.get("persistent_workers"))
+    shown += ", one thread" * ("env" in chosen)
     return f"| {name} | {pick.tuner} | {shown} | {pick.share:.2f} | {pick.time_s:.0f} s | {error} |"
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import simulation
 
-from autotune.decide import rates
+from autotune.decide import rates, threads
 from autotune.decide.costs import CostModel
 from autotune.decide.faults import Fault, Origin
 from autotune.decide.final import Final
@@ -55,6 +55,21 @@ def test_a_hang_under_fork_opens_spawn_unless_the_dataset_cannot_be_pickled():
     for can_spawn, methods in ((True, {"spawn"}), (False, set())):
         left = replace(SPACE, can_spawn=can_spawn).after(hang, with_workers(4)).candidates()
         assert {s.multiprocessing_context for s in left if s.num_workers} == methods
+
+
+@pytest.mark.parametrize(
+    ("step", "wait_share", "is_crowded"),
+    [
+        (StepCost(256, 0.004, 0.012), 0.3, True),
+        (StepCost(256, 0.004, 0.012), 0.9, False),
+        (StepCost(256, 0.1, 0.8), 0.0, False),
+        (StepCost(256, 0.004, 0.004), 0.3, False),
+    ],
+    ids=["slowed by workers", "only starved", "needs its threads", "has one thread"],
+)
+def test_a_cpu_step_is_capped_only_if_workers_slow_it(step, wait_share, is_crowded):
+    trial = Measurement(with_workers(8), 1500, wait_share=wait_share)
+    assert threads.step_is_crowded(replace(BIG_MACHINE, steps=(step,), cpus=8), trial) == is_crowded
 
 
 def test_a_tie_goes_to_the_users_own_settings_and_otherwise_to_the_cheapest():

@@ -17,6 +17,7 @@ _FORK_S, _SPAWN_S = 0.02, 3.0
 _CROWDING_PER_WORKER_PER_CORE = 0.002
 _MIN_BATCH_SPREAD, _STORAGE_SPREAD = 0.08, 0.2  # storage has a tail that a short probe misses
 _MANY_CORES, _CONTENTION = 1.2, 0.8
+ONE_THREAD = ("OMP_NUM_THREADS", "1")
 _BEST_CASE_CPU_SHARE = 0.85  # of the CPU time that the probe measured
 FORKED_WORKER_BYTES, SPAWNED_WORKER_BYTES = 16 * MIB, 350 * MIB
 _BASE_FILES, _FILES_PER_WORKER = 32, 4
@@ -63,6 +64,16 @@ class CostModel:
     @property
     def step_uses_many_cores(self) -> bool:
         return any(step.cpu_s > _MANY_CORES * step.step_s for step in self.steps)
+
+    def one_thread_would_do(self, settings: Settings) -> bool:
+        """Whether a CPU step that uses many cores would keep up with the data on one."""
+        size = self.batch_samples(settings)
+        step_cpu_s = self._step_cpu_s(size)
+        keeps_up = step_cpu_s * self.cpus <= step_cpu_s + size * self.samples.cpu_s
+        return keeps_up and self.step_uses_many_cores and not self.can_pin
+
+    def _step_cpu_s(self, size: int) -> float:
+        return along([(step.batch_size, step.cpu_s) for step in self.steps], size)
 
     def step_s(self, settings: Settings) -> float:
         points = [(step.batch_size, step.step_s) for step in self.steps]
@@ -128,9 +139,10 @@ class CostModel:
         send_s = _SEND_S_PER_TENSOR * self._tensors(settings)
         send_s += self.batch_bytes(settings) / _SHARED_BYTES_PER_S
         trainer_s, step_s = self._trainer_s(settings), self.step_s(settings)
-        step_cpu_s = along([(step.batch_size, step.cpu_s) for step in self.steps], size)
+        step_cpu_s = self._step_cpu_s(size)
         cpu_s = size * self.samples.cpu_s + send_s + step_cpu_s + trainer_s - step_s
-        if step_cpu_s > _MANY_CORES * step_s and workers + step_cpu_s / step_s > self.cpus:
+        has_threads = step_cpu_s > _MANY_CORES * step_s and ONE_THREAD not in settings.env
+        if has_threads and workers + step_cpu_s / step_s > self.cpus:
             # A step's threads wait for each other whenever a worker takes one's core.
             cpu_s += _CONTENTION * min(step_cpu_s, size * self.samples.cpu_s)
         supply_s = (size * self.samples.wall_s + send_s) / workers

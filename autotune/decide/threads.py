@@ -1,18 +1,28 @@
-"""Thread pools in workers: when to suspect them, how to cap them, and whether that helped."""
+"""Thread pools that fight over cores: when to suspect them, and whether a cap helps."""
 
 from __future__ import annotations
 
-from autotune.decide.rates import Estimate, is_slower
+from autotune.decide.costs import ONE_THREAD, CostModel
+from autotune.decide.rates import Estimate, Measurement, is_slower
 from autotune.records import Finding
 from autotune.settings import Settings
 from autotune.units import format_rate
 
 _BUSY_POOL_SHARE = 0.15
 _WORTHWHILE_LOSS = 0.05
+_CROWDED_STEP_SHARE = 0.2  # of the time, that steps take beyond what they do alone
 
 
 def pools_are_busy(settings: Settings, pool_cpu_share: float) -> bool:
     return settings.num_workers > 0 and pool_cpu_share > _BUSY_POOL_SHARE
+
+
+def step_is_crowded(model: CostModel, trial: Measurement) -> bool:
+    """Whether a CPU step's threads, which it could do without, kept waiting for workers' cores."""
+    ceiling = model.ceiling_samples_per_s(trial.settings)
+    if not (ceiling and trial.settings.num_workers and model.one_thread_would_do(trial.settings)):
+        return False
+    return 1 - trial.wait_share - trial.samples_per_s / ceiling > _CROWDED_STEP_SHARE
 
 
 def capped(settings: Settings, trains_on_many_cores: bool) -> Settings:
@@ -23,6 +33,15 @@ def capped(settings: Settings, trains_on_many_cores: bool) -> Settings:
     return settings.with_env(dict(settings.env) | dict.fromkeys(names, "1"))
 
 
+def with_one_step_thread(settings: Settings) -> Settings:
+    return settings.with_env(dict(settings.env) | dict([ONE_THREAD]))
+
+
+def is_no_slower(free: Measurement, under_cap: Measurement) -> bool:
+    """A crowded step is too erratic for a significant gain to show, and is evidence itself."""
+    return under_cap.samples_per_s >= (1 - _WORTHWHILE_LOSS) * free.samples_per_s
+
+
 def oversubscription(free: Estimate, under_cap: Estimate, cure: Settings) -> Finding | None:
     if not is_slower(free, under_cap, _WORTHWHILE_LOSS):
         return None
@@ -30,7 +49,7 @@ def oversubscription(free: Estimate, under_cap: Estimate, cure: Settings) -> Fin
     return Finding(
         code="oversubscription",
         severity="warning",
-        message=f"Thread pools in the workers fight over cores: {format_rate(free.samples_per_s)} "
+        message=f"Thread pools and workers fight over cores: {format_rate(free.samples_per_s)} "
         f"samples/s, against {format_rate(under_cap.samples_per_s)} with one thread each.",
         remedy=f"Set {variables} before NumPy is imported, as config.apply_env() does with `env`.",
     )

@@ -126,7 +126,7 @@ def settings(record: Record) -> list[tuple[str, str, str]]:
     if record.gradient_accumulation > 1:
         steps = str(record.gradient_accumulation)
         rows.append(("gradient_accumulation", steps, "keeps the effective batch size"))
-    why = "caps the workers' thread pools" if record.command == "profile" else ""
+    why = "stops threads fighting over cores" if record.command == "profile" else ""
     return rows + [(name, value, why) for name, value in record.env.items()]
 
 

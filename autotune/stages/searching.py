@@ -101,18 +101,20 @@ class Contest:
                 self._try_thread_caps(measurement)
 
     def _try_thread_caps(self, free: Measurement) -> None:
-        if self._tried_thread_caps or not threads.pools_are_busy(
-            free.settings, free.pool_cpu_share
-        ):
+        model = self.space.model
+        is_crowded = threads.step_is_crowded(model, free)
+        pools_are_busy = threads.pools_are_busy(free.settings, free.pool_cpu_share)
+        if self._tried_thread_caps or not (is_crowded or pools_are_busy):
             return
         self._tried_thread_caps = True
-        cure = threads.capped(free.settings, self.space.model.step_uses_many_cores)
-        capped = self.attempt(cure, _CONFIRM_WINDOW)
-        finding = capped and threads.oversubscription(
-            rates.pooled([free]), rates.pooled([capped]), cure
-        )
-        if finding:
-            self._log.find(finding)
+        cure = threads.with_one_step_thread(free.settings) if is_crowded else free.settings
+        if pools_are_busy:
+            cure = threads.capped(cure, model.step_uses_many_cores)
+        if not (capped := self.attempt(cure, _CONFIRM_WINDOW)):
+            return
+        finding = threads.oversubscription(rates.pooled([free]), rates.pooled([capped]), cure)
+        self._log.find(finding)
+        if finding or (is_crowded and threads.is_no_slower(free, capped)):
             self.space = replace(self.space, base=replace(self.space.base, env=cure.env))
 
     def confirm(self) -> None:
