@@ -82,7 +82,7 @@ class _Tuning:
             if not faults:
                 verdict.enter_in(self._log)
                 conclusion.enter_pick(
-                    self._log, contest, self._bench.workload, pick, self._probe.is_memory_bound
+                    self._log, contest, self._bench.workload, pick, self._probe.batch_bound
                 )
                 return "ok"
             verdict.enter_usage_in(self._log)

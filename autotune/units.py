@@ -86,7 +86,8 @@ def format_duration(seconds: float) -> str:
 
 
 def format_rate(samples_per_s: float) -> str:
-    return f"{samples_per_s:,.{1 if samples_per_s < 100 else 0}f}"
+    decimals = (samples_per_s < 100) + (samples_per_s < 10)
+    return f"{samples_per_s:,.{decimals}f}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -92,6 +92,13 @@ def test_the_ladder_closes_in_on_a_limit_known_only_by_failure(capacity, largest
     assert max(ladder.safe_sizes()) == largest
 
 
+def test_a_climb_that_was_cut_short_is_not_blamed_on_memory():
+    ladder = Ladder([8, 16], False, None, steps={8: StepCost(8, 1, 1)})
+    assert ladder.bound == "time"
+    ladder.too_large.add(16)
+    assert ladder.bound == "memory"
+
+
 def test_a_rate_covers_the_whole_epoch_with_its_start_and_end():
     timing = Timing(((100, 3.0), (200, 4.0), (300, 5.0)), False, False, 3, 0, 0, 2, 2, 0.5, 0)
     restarting = rates.from_timing(with_workers(1, persistent_workers=False), timing, 1000)

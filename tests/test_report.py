@@ -10,10 +10,11 @@ from rich.console import Console
 from running import dltune
 
 from autotune.job import Job
-from autotune.records import Finding, load_record
+from autotune.records import Finding, Measured, Record, load_record
 from autotune.report.html import html
 from autotune.report.markdown import markdown
 from autotune.report.summary import print_summary
+from autotune.report.wording import bottleneck
 
 SAMPLES = Path(__file__).parent / "samples"
 HOSTILE = "<script>document.title='pwned'</script> [bold red]x[/] \x1b[2J ``` | *a* $x$"
@@ -83,3 +84,9 @@ def test_the_page_in_a_real_browser(tmp_path, hostile):
 
     for words in ("drawn 5,", "scripts 0,", "overflow false", "shown 6"):
         assert words in seen
+
+
+@pytest.mark.parametrize(("wait_share", "limit"), [(0.01, "the model"), (0.3, "data")])
+def test_data_is_the_bottleneck_only_if_it_was_waited_for(wait_share, limit):
+    measured = Measured(samples_per_s=70, ceiling_samples_per_s=100, data_wait_share=wait_share)
+    assert bottleneck(Record(status="ok", measured=measured)).startswith(limit)

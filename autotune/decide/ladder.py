@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from autotune import placeholders
 from autotune.decide.costs import along
 from autotune.job import Job
 from autotune.protocol import StepCost, Workload
 
+Bound = Literal["memory", "time"] | None
 DEFAULT_BATCH_SIZE = 32
 DEVICE_SHARE = 0.9  # of free device memory, or of the largest batch size seen to work
 _USUAL_SIZES = [2**power for power in range(1, 13)]
@@ -79,9 +81,8 @@ class Ladder:
         # One noisy timing should not end the climb, so cheap steps look two doublings back too.
         for doublings in (1, 2) if self.steps[largest].step_s < _CHEAP_STEP_S else (1,):
             earlier = max((n for n in self.steps if n <= largest / 1.5**doublings), default=None)
-            if not earlier or self._rate(largest) > _WORTHWHILE_GAIN**doublings * self._rate(
-                earlier
-            ):
+            worthwhile = _WORTHWHILE_GAIN**doublings
+            if not earlier or self._rate(largest) > worthwhile * self._rate(earlier):
                 return True
         return False
 
@@ -133,5 +134,9 @@ class Ladder:
         return [*(n for n in worked if n < limit / _BISECTED_TO), limit]
 
     @property
-    def is_memory_bound(self) -> bool:
-        return bool(self.steps) and self._still_pays() and max(self.safe_sizes()) < self.sizes[-1]
+    def bound(self) -> Bound:
+        """What kept the climb from a larger batch that might have paid."""
+        safe = self.safe_sizes()
+        if not (safe and self._still_pays() and max(safe) < self.sizes[-1]):
+            return None
+        return "time" if self.next_size() else "memory"

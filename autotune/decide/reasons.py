@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from autotune.decide.ladder import Bound
 from autotune.decide.rates import Measurement
 from autotune.decide.space import Space
 from autotune.settings import DEFAULT_PREFETCH, Settings
@@ -26,11 +27,11 @@ class Reasons:
         pick: Settings,
         samples_per_s: float,
         measured: Sequence[Measurement],
-        is_memory_bound: bool,
+        batch_bound: Bound,
     ) -> None:
         self._space, self._job, self._model = space, space.job, space.model
         self._pick, self._samples_per_s = pick, samples_per_s
-        self._measured, self._is_memory_bound = measured, is_memory_bound
+        self._measured, self._batch_bound = measured, batch_bound
 
     def all(self) -> dict[str, str]:
         reasons = {
@@ -56,9 +57,13 @@ class Reasons:
                 return "your own, kept because it affects convergence"
             if not self._model.steps:
                 return "the default, with no model to judge by"
-        if self._is_memory_bound or self._pick.batch_size == self._space.max_batch_size:
+        is_largest = self._pick.batch_size == max(self._space.batch_sizes)
+        bound = self._batch_bound if is_largest else None
+        if bound == "memory" or self._pick.batch_size == self._space.max_batch_size:
             return "the largest that leaves memory headroom"
-        if self._pick.batch_size == max(self._space.batch_sizes) and job.batch_size:
+        if bound == "time":
+            return "the budget left no time to try a larger one"
+        if is_largest and job.batch_size:
             return "the fastest of those allowed"
         return "a larger batch gains nothing"
 

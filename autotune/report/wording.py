@@ -13,7 +13,7 @@ from autotune.records import Finding, Record, Trial
 from autotune.settings import Settings
 from autotune.units import counted, format_duration, format_rate, format_size
 
-_MODEL_BOUND_SHARE = 0.85
+_MODEL_BOUND_SHARE, _NEGLIGIBLE_WAIT_SHARE = 0.85, 0.05
 
 
 def verdict(record: Record) -> str:
@@ -56,7 +56,9 @@ def bottleneck(record: Record) -> str | None:
         return None
     if not ceiling:
         return "data, as there is no model"
-    limit = "the model" if rate >= _MODEL_BOUND_SHARE * ceiling else "data"
+    waiting = record.measured.data_wait_share
+    never_waits = waiting is not None and waiting < _NEGLIGIBLE_WAIT_SHARE
+    limit = "the model" if never_waits or rate >= _MODEL_BOUND_SHARE * ceiling else "data"
     text = f"{limit}; this is {rate / ceiling:.0%} of the model's ceiling of {format_rate(ceiling)}"
     utilization = record.measured.device_utilization
     return (

@@ -6,6 +6,7 @@ from typing import Any
 
 from autotune.decide import rates
 from autotune.decide.faults import Fault
+from autotune.decide.ladder import Bound
 from autotune.decide.rates import Measurement
 from autotune.decide.reasons import Reasons
 from autotune.decide.space import Space
@@ -29,7 +30,7 @@ def _figures(turns: list[Measurement], prefix: str = "") -> dict[str, Any]:
 
 
 def enter_pick(
-    log: Logbook, contest: Contest, workload: Workload, pick: Settings, is_memory_bound: bool
+    log: Logbook, contest: Contest, workload: Workload, pick: Settings, batch_bound: Bound
 ) -> None:
     space, job, baseline = contest.space, contest.space.job, contest.baseline(pick)
     turns = contest.turns_of(pick)
@@ -40,7 +41,7 @@ def enter_pick(
         "device_utilization": turns[-1].device_utilization,
     }
     log.settle_on(pick, job.accumulation(pick.batch_size))
-    reasons = Reasons(space, pick, estimate.samples_per_s, contest.measured, is_memory_bound)
+    reasons = Reasons(space, pick, estimate.samples_per_s, contest.measured, batch_bound)
     length = rates.epoch_samples(job, workload, space.model.batch_samples(pick))
     length = length or contest.trials.stream_samples
     log.other_fields |= {

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, replace
 
 from autotune.decide.costs import CostModel, along
-from autotune.decide.ladder import Ladder, allowed_sizes
+from autotune.decide.ladder import Bound, Ladder, allowed_sizes
 from autotune.decide.rates import ASSUMED_EPOCH_SAMPLES, epoch_samples
 from autotune.errors import UsageError
 from autotune.protocol import SampleCosts, StepCost, TimeSamples, TimeStep, TryPickling
@@ -24,7 +24,7 @@ class Probe:
     model: CostModel
     batch_sizes: tuple[int, ...]
     any_batch_size: bool
-    is_memory_bound: bool
+    batch_bound: Bound
     too_large_sizes: tuple[int, ...]
     can_pickle: bool
     reads_need_a_worker: bool
@@ -70,7 +70,7 @@ def probe(bench: Bench, log: Logbook) -> Probe:
         model=model,
         batch_sizes=tuple(sizes),
         any_batch_size=ladder.any_size_between,
-        is_memory_bound=bool(ladder.safe_sizes()) and ladder.is_memory_bound,
+        batch_bound=ladder.bound,
         too_large_sizes=tuple(sorted(ladder.too_large)),
         can_pickle=can_pickle,
         reads_need_a_worker=bench.reads_need_a_worker,
