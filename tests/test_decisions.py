@@ -92,6 +92,15 @@ def test_the_ladder_closes_in_on_a_limit_known_only_by_failure(capacity, largest
     assert max(ladder.safe_sizes()) == largest
 
 
+@pytest.mark.parametrize(("confirmed", "is_due"), [(900, True), (1100, False)])
+def test_own_settings_get_a_turn_when_the_finalists_fall_below_them(confirmed, is_due):
+    own, rival = with_workers(4), with_workers(8)
+    final = Final([rival])
+    final.add(rival, Measurement(rival, confirmed, 0.01))
+    assert final.readmit(SPACE, [Measurement(own, 1000)], own) == is_due
+    assert final.next_turn() == (own if is_due else None)
+
+
 def test_a_climb_that_was_cut_short_is_not_blamed_on_memory():
     ladder = Ladder([8, 16], False, None, steps={8: StepCost(8, 1, 1)})
     assert ladder.bound == "time"

@@ -118,7 +118,12 @@ class Contest:
             self.space = replace(self.space, base=replace(self.space.base, env=cure.env))
 
     def confirm(self) -> None:
-        self._final = final = Final(finalists(self.space, self.measured, self.own))
+        self._final = Final(finalists(self.space, self.measured, self.own))
+        self._take_turns(self._final)
+        if self._final.readmit(self.space, self.measured, self.own):
+            self._take_turns(self._final)
+
+    def _take_turns(self, final: Final) -> None:
         while settings := final.next_turn():
             is_safe = self.space.is_safe(settings)
             final.add(settings, self.attempt(settings, _CONFIRM_WINDOW) if is_safe else None)
