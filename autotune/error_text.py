@@ -12,7 +12,7 @@ _PATTERNS: tuple[tuple[Resource, str], ...] = (
     (
         "open-files",
         r"too many open files|received 0 items of ancdata|too many fds"
-        r"|unable to open shared memory object",
+        r"|unable to open shared memory object|could not duplicate a shared memory file",
     ),
     (
         "shared-memory",

@@ -64,6 +64,7 @@ def test_an_oom_that_needs_a_new_process_steers_the_search(tmp_path):
         ("numpy._core._exceptions._ArrayMemoryError: Unable to allocate", "host-memory"),
         ("unable to allocate shared memory(shm) for file", "shared-memory"),
         ("unable to write to file </torch_1_2_3>: No space left", "shared-memory"),
+        ("could not duplicate a shared memory file descriptor", "open-files"),
         ("received 0 items of ancdata", "open-files"),
         ("CUDA error: an illegal memory access was encountered", None),
     ],

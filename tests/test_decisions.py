@@ -6,8 +6,10 @@ from dataclasses import replace
 import pytest
 import simulation
 
+from autotune.board import Phase
 from autotune.decide import rates, threads
 from autotune.decide.costs import CostModel
+from autotune.decide.diagnosis import Circumstances, diagnose
 from autotune.decide.faults import Fault, Origin
 from autotune.decide.final import Final
 from autotune.decide.growth import Projection, Readings, Trend, steady_slope
@@ -15,9 +17,9 @@ from autotune.decide.ladder import Ladder
 from autotune.decide.rates import Estimate, Measurement
 from autotune.decide.selection import next_trial
 from autotune.decide.space import Space
-from autotune.evidence import Usage
+from autotune.evidence import Answer, Failure, TrialFault, Usage
 from autotune.job import Job
-from autotune.protocol import SampleCosts, StepCost, Timing
+from autotune.protocol import Failed, Raised, SampleCosts, StepCost, Timing
 from autotune.records import Finding, Limits
 from autotune.settings import Settings
 from autotune.units import GIB, MIB
@@ -99,6 +101,14 @@ def test_own_settings_get_a_turn_when_the_finalists_fall_below_them(confirmed, i
     final.add(rival, Measurement(rival, confirmed, 0.01))
     assert final.readmit(SPACE, [Measurement(own, 1000)], own) == is_due
     assert final.next_turn() == (own if is_due else None)
+
+
+@pytest.mark.parametrize(("open_files", "code"), [(1000, "open-files"), (100, "sample-error")])
+def test_an_obscure_loader_error_near_the_descriptor_limit_is_named(open_files, code):
+    failure = Failure(0, Failed(Raised("EOFError", (), None), Phase.WAITING))
+    seen = TrialFault(failure, [], "", Answer([], peak=Usage(worker_files=open_files)))
+    when = Circumstances(with_workers(2), forks=True, open_files_limit=1024)
+    assert diagnose(seen, when).finding.code == code
 
 
 def test_a_climb_that_was_cut_short_is_not_blamed_on_memory():

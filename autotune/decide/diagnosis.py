@@ -38,6 +38,10 @@ _RESOURCES: dict[Resource, tuple[str, str]] = {
         "tensors per sample, close files after reading, or raise `ulimit -n`.",
     ),
 }
+PICKLE_REMEDY = (
+    "Replace lambdas and local functions by module-level ones, and open files and connections "
+    "inside the worker."
+)
 _FORK_REMEDY = (
     "A forked worker inherits locks and thread pools, but not the threads that would free them. "
     "Use multiprocessing_context: spawn, or no workers, or create that state inside the worker."
@@ -49,6 +53,7 @@ _STALL_REMEDIES = {
     "blocked": "Give that call a timeout. If it is only slow, raise --hang-timeout.",
 }
 _PROMPT = re.compile(r"\b(input|breakpoint|set_trace|getpass)\(|stdin")
+_NEARLY_ALL_FILES = 0.8  # the batch that failed has closed its own again
 _STEP_PHASES = (Phase.WARMING, Phase.STEPPING)
 
 
@@ -59,6 +64,7 @@ class Circumstances:
     epoch: int | None = None
     is_stream: bool = False
     several_ranks: bool = False
+    open_files_limit: int | None = None
 
 
 def diagnose(seen: TrialFault, when: Circumstances) -> Fault:
@@ -71,7 +77,7 @@ def diagnose(seen: TrialFault, when: Circumstances) -> Fault:
         return doctor.death(cause)
     if isinstance(cause, OverMemory):
         return doctor.over_memory(cause)
-    return doctor.failure(cause)
+    return doctor.failure(cause, seen.so_far.peak.files)
 
 
 def diagnose_sample(note: BadSample, when: Circumstances) -> Fault:
@@ -254,7 +260,7 @@ class _Doctor:
         message = f"Workers could not be started with a copy of the dataset: {error}."
         return Fault(self._finding("not-picklable", message, PICKLE_REMEDY, rank), Origin.WORKERS)
 
-    def failure(self, failure: Failure) -> Fault:
+    def failure(self, failure: Failure, open_files: int) -> Fault:
         failed, rank = failure.failed, failure.rank
         text, frames = failed.raised.text, failed.raised.frames
         error, in_step = _headline(text), failed.phase in _STEP_PHASES
@@ -268,6 +274,10 @@ class _Doctor:
         if in_step:
             return self._step_failure(failure, error)
         workers = self._when.settings.num_workers if self._when.settings else 0
+        limit = self._when.open_files_limit
+        if workers and limit and open_files > _NEARLY_ALL_FILES * limit:
+            detail = f"{error}, with {open_files:,} of {limit:,} open in one process"
+            return self._exhausted("open-files", detail, rank)
         if workers and not self._when.forks and is_pickling_error(text + self._output):
             return self._not_picklable(error, rank)
         if "exited unexpectedly" in text or "is killed by signal" in text:
@@ -305,9 +315,3 @@ class _Doctor:
         )
         message = f"The training step{on_rank} raised {error}."
         return Fault(self._finding("model-error", message, remedy, rank, frames), Origin.TRAINER)
-
-
-PICKLE_REMEDY = (
-    "Replace lambdas and local functions by module-level ones, and open files and connections "
-    "inside the worker."
-)

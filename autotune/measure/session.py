@@ -138,6 +138,7 @@ class Session:
         if not self._inspector.fatal_samples():
             self._launcher.require_no_misuse(message)
         assert isinstance(message, Failed)
+        self.read_usage()  # an error may not say that descriptors ran out
         self._fail(self._inspector.dead_worker(message.worker_statuses) or Failure(rank, message))
 
     def _take_mark(self, marks: list[Mark]) -> None:

@@ -119,6 +119,7 @@ class Bench:
             epoch=epoch,
             is_stream=bool(workload and workload.is_stream),
             several_ranks=self.job.ranks > 1,
+            open_files_limit=self.host.open_files,
         )
 
     def start_afresh(self, settings: Settings) -> None:
