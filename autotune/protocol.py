@@ -88,6 +88,7 @@ class Workload:
     has_set_epoch: bool = False
     can_change_batch_size: bool = True
     own_settings: Settings | None = None
+    bypassed_class: str | None = None  # a loader whose __iter__ would ignore a trial's settings
     sampler_bytes: int = 0  # held by the real run's shuffling sampler, which trials do without
     ranks: int = 1
     script: ScriptFacts | None = None

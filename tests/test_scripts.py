@@ -85,6 +85,27 @@ def test_a_fault_in_a_script_is_diagnosed(folder):
     assert (result.status, finding["code"], finding["index"]) == (1, "worker-death", 400)
 
 
+OWN_ITERATOR = """
+import sys, rich_targets, variations
+loader, model = getattr(rich_targets, sys.argv[1])(), variations.linear()
+for epoch in range(100):
+    for inputs, _ in loader:
+        model(inputs).sum().backward()
+"""
+
+
+@pytest.mark.parametrize("loader", ["stateful", "never_restarts"])
+def test_a_loader_with_its_own_iterator_is_tuned(folder, loader):
+    (folder / "own.py").write_text(OWN_ITERATOR)
+
+    result = tune(folder, "own.py", loader, options=(*SHORT, "--num-workers", "0,4"))
+
+    assert result.status == 0, result
+    assert result.record["dataloader"]["num_workers"] == 4
+    assert result.record["coverage"]["samples_read"] == 512
+    assert "SlowToRead(), 16" in source_at(result.record["loader_location"])
+
+
 TWO_LOADERS = """
 import torch
 from workloads import Light, fast_device

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from running import ROOT, dltune
+from running import ROOT, dltune, write_config
 
 QUICK = ("--epochs", 4, "--json")
 
@@ -15,6 +15,27 @@ def test_a_loader_subclass_keeps_its_sampler_collate_and_worker_init(tmp_path):
     assert result.record["dataloader"]["batch_size"] == 24
     assert result.record["dataloader"]["num_workers"] == 1
     assert result.record["coverage"]["samples_read"] == 256
+
+
+def test_workers_are_watched_behind_a_subclasses_generator(tmp_path):
+    job = {"max_memory": "2GiB"}
+    write_config(tmp_path, "rich_targets:leaks_behind_a_generator", job, persistent_workers=True)
+    assert [f["code"] for f in dltune(tmp_path, "check", "--json").errors] == ["growth"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "is_bypassed"),
+    [("never_restarts", True), ("accelerated", True), ("stateful", False)],
+)
+def test_settings_reach_a_loader_that_has_its_own_iterator(tmp_path, target, is_bypassed):
+    result = dltune(tmp_path, "profile", f"rich_targets:{target}", "--num-workers", "0,4", *QUICK)
+
+    assert result.status == 0, result
+    assert result.record["dataloader"]["num_workers"] == 4
+    assert result.record["coverage"]["samples_read"] == 512
+    assert result.record["coverage"]["samples_compared"] > 0
+    assert any("__iter__" in text for text in result.record["skipped_checks"]) == is_bypassed
 
 
 @pytest.mark.parametrize(("target", "samples"), [("bucketed", 200), ("unbatched", 160)])

@@ -162,8 +162,7 @@ class ScriptLauncher:
             return ScriptStopped(
                 "The script ended with no training loader: no DataLoader's batch was followed "
                 "by backward().",
-                "Check that this command trains. A loader that replaces DataLoader.__iter__, "
-                "such as StatefulDataLoader, is not seen.",
+                "Check that this command trains, and reads through a torch DataLoader.",
                 output,
             )
         return ScriptStopped(

@@ -80,6 +80,10 @@ class Logbook:
         job = bench.job
         if bench.workloads:
             self._note_device(bench)
+            if name := bench.workload.bypassed_class:
+                self.skipped_checks.append(
+                    f"{name}.__iter__: it ignores the loader's settings, so trials used torch's own"
+                )
             if script := bench.workload.script:
                 self.other_fields["loader_location"] = script.location
                 self.skipped_checks += scripts.SKIPPED_CHECKS

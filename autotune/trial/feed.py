@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from autotune.board import (
@@ -51,8 +52,11 @@ class Feed:
         self._plan = _Plan()
         start_worker = WorkerStart(board, source.template.worker_init_fn)
         self._loader = source.variant(settings, self._plan, start_worker)
+        # A subclass's __iter__ may hide torch's iterator inside a generator.
+        vars(self._loader)["_get_iterator"] = partial(self._adopt, self._loader._get_iterator)
         self.last_wait_s = 0.0
         self._iterator: Iterator[Any] | None = None
+        self._torch_iterator: Any = None
         self._workers: list[Any] = []
         self._sizes_are_readable: bool | None = None
 
@@ -63,12 +67,16 @@ class Feed:
         self._board.header[MODE] = mode
         self._words[PHASE], self._words[DELIVERED] = Phase.WAITING, 0
         if not (self.settings.persistent_workers and self._workers):
-            self._iterator = None
+            self._iterator = self._torch_iterator = None
             self._board.expect_workers(self.settings.num_workers)
         self._iterator = self._source.iterate(self._loader)
-        self._workers = list(getattr(self._iterator, "_workers", ()))
+
+    def _adopt(self, get_iterator: Callable[[], Any]) -> Any:
+        self._torch_iterator = get_iterator()
+        self._workers = list(getattr(self._torch_iterator, "_workers", ()))
         for number, worker in enumerate(self._workers):  # one may hang before it can say so
             self._board.words(number)[PID] = worker.pid
+        return self._torch_iterator
 
     def next(self) -> tuple[Any, int] | None:
         """Return a batch and the number of samples in it, or None at the end of the epoch."""
@@ -125,9 +133,9 @@ class Feed:
 
     def close(self) -> None:
         self._words[PHASE] = Phase.WAITING
-        if shut_down := getattr(self._iterator, "_shutdown_workers", None):
+        if shut_down := getattr(self._torch_iterator, "_shutdown_workers", None):
             shut_down()
-        self._iterator = self._loader._iterator = None
+        self._iterator = self._torch_iterator = self._loader._iterator = None
         self._workers = []
 
     def reads(self) -> int:

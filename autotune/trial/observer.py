@@ -97,6 +97,7 @@ class Observer:
             has_set_epoch=hasattr(source.dataset, "set_epoch"),
             can_change_batch_size=source.forms_batches or bool(source.stated_batch_size),
             own_settings=own and own.but(pin_memory=own.pin_memory and device.can_pin),
+            bypassed_class=source.bypassed_class,
             sampler_bytes=source.sampler_bytes,
             default_start_method=default_start_method(),
             versions={"python": platform.python_version(), "torch": str(torch.__version__)},

@@ -21,6 +21,9 @@ from autotune.settings import Settings
 from autotune.trial.indices import IndexSource, Shuffle
 
 Loader = DataLoader[Any]
+Iterate = Callable[[Loader], Iterator[Any]]
+# A copy starts afresh. The last two are StatefulDataLoader's place in a resumed epoch.
+_UNSTARTED = {"_iterator": None, "next_iter_state": None, "_initial_iter_for_state_dict": False}
 # RandomSampler holds an epoch's indices as a list of Python integers.
 _SAMPLER_BYTES_PER_SAMPLE = 40
 
@@ -37,12 +40,19 @@ def length_of(sized: Any) -> int | None:
         return None
 
 
+def _only_groups_indices(batch_sampler: Any) -> bool:
+    """Any other subclass may have its own idea of a batch."""
+    kind = type(batch_sampler)
+    name = f"{kind.__module__}.{kind.__name__}"
+    return kind is BatchSampler or name == "torchdata.stateful_dataloader.sampler.BatchSampler"
+
+
 def plain_copy(loader: Loader, batch_size: int | None) -> Loader:
     """Return the loader without workers, and with another batch size where it can take one."""
     plain = copy.copy(loader)
-    vars(plain).update(num_workers=0, persistent_workers=False, timeout=0, _iterator=None)
-    batching = loader.batch_sampler
-    if batch_size and type(batching) is BatchSampler:
+    vars(plain).update(_UNSTARTED, num_workers=0, persistent_workers=False, timeout=0)
+    batching: Any = loader.batch_sampler
+    if batch_size and _only_groups_indices(batching):
         vars(plain)["batch_sampler"] = BatchSampler(
             batching.sampler, batch_size, batching.drop_last
         )
@@ -56,7 +66,7 @@ class Source:
         self,
         template: Loader,
         is_own: bool,
-        iterate: Callable[[Loader], Iterator[Any]] = iter,
+        iterate: Iterate = iter,
         splits_among_ranks: bool = False,
     ) -> None:
         self.template, self.is_own, self.iterate = template, is_own, iterate
@@ -64,8 +74,9 @@ class Source:
         self.dataset: Any = template.dataset
         self.is_stream = isinstance(self.dataset, IterableDataset)
         self.collates = template.batch_sampler is not None
-        self.forms_batches = type(template.batch_sampler) is BatchSampler
+        self.forms_batches = _only_groups_indices(template.batch_sampler)
         self.stated_batch_size: int | None = None  # of a script's own batch sampler
+        self.bypassed_class: str | None = None  # whose __iter__ the trials do without
         self.indices = None if self.is_stream else self._index_source()
         if self.indices and length_of(self.indices.sampler) == 0:
             raise UsageError(
@@ -95,7 +106,8 @@ class Source:
     def own_batches(self) -> int | None:
         if self.forms_batches or self.stated_batch_size:
             return None
-        return length_of(self.indices.sampler if self.indices else self.dataset)
+        items = length_of(self.indices.sampler if self.indices else self.dataset)
+        return items or length_of(self.template)  # a subclass may bound an endless sampler
 
     @property
     def sampler_bytes(self) -> int:
@@ -128,13 +140,13 @@ class Source:
         loader = copy.copy(self.template)
         fields = vars(loader)  # DataLoader refuses most of these as attributes once built
         fields.update(
+            _UNSTARTED,
             num_workers=settings.num_workers,
             pin_memory=settings.pin_memory,
             persistent_workers=settings.persistent_workers,
             prefetch_factor=settings.prefetch_factor,
             worker_init_fn=worker_init_fn,
             timeout=0,
-            _iterator=None,
         )
         loader.multiprocessing_context = settings.multiprocessing_context
         if self.forms_batches:

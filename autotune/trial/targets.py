@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from autotune.errors import UsageError
 from autotune.job import Job
-from autotune.trial.source import Source
+from autotune.settings import Settings
+from autotune.trial.source import Loader, Source
 from autotune.trial.user_code import blamed_on_user, build, call, resolve
 
 
@@ -22,11 +24,43 @@ def load_source(job: Job) -> Source:
         if hasattr(target, "train_dataloader"):
             target = _training_loader(target, job.target)
         if isinstance(target, DataLoader):
-            target.collate_fn = collate or target.collate_fn
-            return Source(target, is_own=True, splits_among_ranks=job.ranks > 1)
+            source = _own_source(target, job.ranks > 1)
+            source.template.collate_fn = collate or source.template.collate_fn
+            return source
         _require_dataset(target, job.target)
         loader = DataLoader(target, collate_fn=collate)
         return Source(loader, is_own=False, splits_among_ranks=job.ranks > 1)
+
+
+def _own_source(loader: Loader, splits_among_ranks: bool) -> Source:
+    source = Source(loader, is_own=True, splits_among_ranks=splits_among_ranks)
+    if _heeds_its_settings(source):
+        return source
+    inner = next((one for one in vars(loader).values() if isinstance(one, DataLoader)), loader)
+    source = Source(inner, True, DataLoader.__iter__, splits_among_ranks)
+    source.bypassed_class = type(loader).__name__
+    return source
+
+
+class _AskedForAnIterator(BaseException):
+    pass
+
+
+def _heeds_its_settings(source: Source) -> bool:
+    """Some subclasses read from an iterator, or an inner loader, that their constructor made."""
+
+    def refuse() -> NoReturn:
+        raise _AskedForAnIterator
+
+    plan = source.template._index_sampler
+    loader = source.variant(source.own_settings() or Settings(None), plan, None)
+    vars(loader)["_get_iterator"] = refuse
+    try:
+        with contextlib.suppress(Exception):  # a trial will meet it again, and name it
+            next(iter(loader))
+    except _AskedForAnIterator:
+        return True
+    return False
 
 
 def _collate(spec: str) -> Any:

@@ -1,7 +1,9 @@
 """Targets that bring their own loader, collate function or library."""
 
+import time
+
 import torch
-from faults import Healthy, sample
+from faults import Healthy, LeakPerSample, sample
 from torch.utils.data import DataLoader, SubsetRandomSampler, get_worker_info
 
 
@@ -33,6 +35,56 @@ def own_loader():
     sampler = SubsetRandomSampler(range(0, 512, 2))
     own = {"collate_fn": flatten, "worker_init_fn": open_in_worker, "num_workers": 1}
     return TaggingLoader(OnlyEven(), 24, sampler=sampler, **own)
+
+
+class Repeating:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        while True:
+            yield from self.sampler
+
+
+class NeverRestarts(DataLoader):
+    """Starts its workers once, in its constructor."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        vars(self)["batch_sampler"] = Repeating(self.batch_sampler)
+        self.iterator = super().__iter__()
+
+    def __len__(self):
+        return len(self.batch_sampler.sampler)
+
+    def __iter__(self):
+        return (next(self.iterator) for _ in range(len(self)))
+
+
+class SlowToRead(Healthy):
+    def __getitem__(self, index):
+        time.sleep(0.003)
+        return sample(index)
+
+
+def never_restarts():
+    return NeverRestarts(SlowToRead(), 16)
+
+
+def accelerated():
+    from accelerate import Accelerator
+
+    return Accelerator(cpu=True).prepare(DataLoader(SlowToRead(), 16))
+
+
+def stateful():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    return StatefulDataLoader(SlowToRead(), 16, shuffle=True)
+
+
+def leaks_behind_a_generator():
+    return TaggingLoader(LeakPerSample(), 16)
 
 
 def bucketed():

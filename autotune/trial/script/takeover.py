@@ -8,27 +8,23 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import os
-import pickle
 import sys
 import time
 import traceback
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, NoReturn
 
 import torch
 from torch import distributed
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from autotune import placeholders
 from autotune.board import PHASE, PROGRESS, Phase
 from autotune.errors import UsageError
 from autotune.frames import user_location
 from autotune.protocol import (
-    LAUNCH_VARIABLE,
     Failed,
     Frame,
     Launch,
@@ -43,40 +39,15 @@ from autotune.trial.observer import Observer
 from autotune.trial.ranks import is_distributed
 from autotune.trial.rig import Rig
 from autotune.trial.script.discovery import Discovery, Identity
-from autotune.trial.source import Loader, Source, length_of, plain_copy
+from autotune.trial.source import Iterate, Loader, Source, length_of, plain_copy
 from autotune.trial.tracer import Tracer
 
 # Frameworks count their steps from len(loader), and a trial needs the loop to go on.
 _PRETENDED_BATCHES = 100_000
 _NO_MORE = object()
-_own_init, _own_iter, _own_len = DataLoader.__init__, DataLoader.__iter__, DataLoader.__len__
-_own_backward = torch.autograd.backward
 
 
-def install() -> None:
-    takeover = _Takeover(pickle.loads(Path(os.environ[LAUNCH_VARIABLE]).read_bytes()))
-
-    @functools.wraps(_own_init)  # Lightning reads its signature
-    def init(loader: Loader, *arguments: Any, **keywords: Any) -> None:
-        _own_init(loader, *arguments, **keywords)
-        takeover.note_where_built(loader)
-
-    @functools.wraps(_own_backward)
-    def backward(tensors: Any, *arguments: Any, **keywords: Any) -> None:
-        takeover.note_backward(tensors)
-        _own_backward(tensors, *arguments, **keywords)
-
-    patches = {
-        "__init__": init,
-        "__iter__": lambda loader: takeover.iterate(loader),
-        "__len__": lambda loader: takeover.length(loader),
-    }
-    for name, patch in patches.items():
-        setattr(DataLoader, name, patch)
-    torch.autograd.backward = backward
-
-
-class _Takeover:
+class Takeover:
     def __init__(self, launch: Launch) -> None:
         self._launch, self._facts = launch, launch.script
         self._discovery = Discovery(launch.job.loader)
@@ -110,10 +81,11 @@ class _Takeover:
         location = self._locations.get(id(loader.dataset), "?")
         return Identity(location, key, datasets.index(id(loader.dataset)))
 
-    def length(self, loader: Loader) -> int:
-        length = _own_len(loader)
+    def length(self, own_len: Callable[[Loader], int], loader: Loader) -> int:
+        length = own_len(loader)
         is_training = self._facts and self._key(loader) == self._facts.loader_key
-        return max(length, _PRETENDED_BATCHES) if is_training and length else length
+        pretends = is_training and length and not self._is_serving
+        return max(length, _PRETENDED_BATCHES) if pretends else length
 
     def note_backward(self, tensors: Any) -> None:
         first = tensors if isinstance(tensors, torch.Tensor) else next(iter(tensors), None)
@@ -121,15 +93,15 @@ class _Takeover:
         self._left_training_at = None
         self._steps += 1
 
-    def iterate(self, loader: Loader) -> Iterator[Any]:
+    def iterate(self, own_iter: Iterate, loader: Loader) -> Iterator[Any]:
         if self._is_serving or get_worker_info():  # a loader of ours, or one inside the dataset
-            return _own_iter(loader)
+            return own_iter(loader)
         identity = self._identity(loader)
         if self._is_training_loader(identity):
-            return _Batches(self, loader, identity, None)
+            return _Batches(self, loader, identity, own_iter, None)
         if self._facts:
             self._left_training_at = self._left_training_at or time.perf_counter()
-            return _Batches(self, loader, identity, _own_iter(loader))
+            return _Batches(self, loader, identity, own_iter, own_iter(loader))
         # Until the training loader is known, read in this process, where a fault can be named.
         link = self._connect()
         needs_workers = loader.worker_init_fn or isinstance(loader.dataset, IterableDataset)
@@ -138,7 +110,7 @@ class _Takeover:
             None if placeholders.knobs(self._launch.job.command) else self._launch.job.batch_size
         )
         watched = loader if needs_workers else plain_copy(loader, asked.low if asked else None)
-        return _Batches(self, loader, identity, _own_iter(watched))
+        return _Batches(self, loader, identity, own_iter, own_iter(watched))
 
     def _is_training_loader(self, identity: Identity) -> bool:
         facts = self._facts
@@ -149,7 +121,7 @@ class _Takeover:
             self._look_for_training_loader()
         if self._is_training_loader(batches.identity):
             batches.own = None  # which stops its workers
-            return self._serve(batches.loader)
+            return self._serve(batches)
         assert batches.own is not None
         link = self._link
         if link and not self._facts:
@@ -181,10 +153,10 @@ class _Takeover:
                 batches_per_step,
             )
 
-    def _serve(self, loader: Loader) -> Any:
+    def _serve(self, batches: _Batches) -> Any:
         self._is_serving = True
         if self._rig is None:
-            self._start_observer(loader)
+            self._start_observer(batches.loader, batches.own_iter)
         elif self._left_training_at:
             self._rig.paused_s += time.perf_counter() - self._left_training_at
         self._left_training_at = None
@@ -194,13 +166,13 @@ class _Takeover:
         self._is_serving = False
         return batch
 
-    def _start_observer(self, loader: Loader) -> None:
+    def _start_observer(self, loader: Loader, own_iter: Iterate) -> None:
         assert self._facts is not None
         link, job = self._connect(), self._launch.job
         kind = self._facts.device
         try:
             device = open_device(f"cuda:{torch.cuda.current_device()}" if kind == "cuda" else kind)
-            source = Source(loader, is_own=True, iterate=_own_iter)
+            source = Source(loader, is_own=True, iterate=own_iter)
         except UsageError as error:
             self._end(Refused(error.message, error.remedy, ""))
         if (
@@ -259,9 +231,15 @@ class _Batches:
     """What the script gets from ``iter(loader)``."""
 
     def __init__(
-        self, takeover: _Takeover, loader: Loader, identity: Identity, own: Iterator[Any] | None
+        self,
+        takeover: Takeover,
+        loader: Loader,
+        identity: Identity,
+        own_iter: Iterate,
+        own: Iterator[Any] | None,
     ) -> None:
         self._takeover, self.loader, self.identity, self.own = takeover, loader, identity, own
+        self.own_iter = own_iter
 
     def __iter__(self) -> _Batches:
         return self

@@ -15,7 +15,7 @@ _HERE = os.path.dirname(__file__)  # noqa: PTH120  (pathlib is slow to import)
 def _install() -> None:
     if importlib.util.find_spec("autotune") is None:  # the script runs in another environment
         sys.path.append(os.path.normpath(_HERE + "/../../../.."))
-    from autotune.trial.script.takeover import install
+    from autotune.trial.script.patches import install
 
     install()
 
