@@ -46,10 +46,11 @@ class WaitsForAKey(Healthy):
         return super().__getitem__(index)
 
 class Jittery(Healthy):
-    size = 100_000
+    size, reads = 100_000, 0
 
     def __getitem__(self, index):
-        time.sleep(0.02 if time.monotonic() % 1.4 < 0.7 else 0.001)
+        self.reads += 1
+        time.sleep(1 if self.reads % 200 == 0 else 0.001)
         return super().__getitem__(index % 512)
 """
 

@@ -80,9 +80,11 @@ def from_timing(settings: Settings, timing: Timing, epoch_samples: int) -> Measu
 def _relative_error(timing: Timing) -> float:
     """Compare a few long blocks of rounds, since neighbouring rounds are correlated."""
     ends = timing.round_ends[:-1] if timing.complete else timing.round_ends
-    edges = ends[:: max(1, len(ends) // _BLOCKS)]
+    blocks = min(_BLOCKS, len(ends) - 1)
+    edges = [ends[n * (len(ends) - 1) // blocks] for n in range(blocks + 1)] if blocks > 0 else []
     paces = [(s1 - s0) / (n1 - n0) for (n0, s0), (n1, s1) in pairwise(edges) if n1 > n0]
-    if len(paces) < 2:
+    # The few rounds of a short epoch differ by design: the last ones only empty the queues.
+    if len(paces) < (_BLOCKS if timing.complete else 2):
         return _UNKNOWN_RELATIVE_ERROR
     error = statistics.stdev(paces) / math.sqrt(len(paces)) / statistics.fmean(paces)
     return max(MIN_RELATIVE_ERROR, error)
