@@ -179,11 +179,12 @@ class Measure(Command[Timing]):
 
 @dataclass(frozen=True)
 class Order:
-    """Which batches an epoch holds. A stream heeds only ``batches``."""
+    """Which batches an epoch holds. A stream heeds only ``batches`` and ``noted_reads``."""
 
     start: int = 0
     batches: int | None = None  # None is to the end of the epoch
     mirrored_rounds: int = 0  # first, so many rounds in which every worker gets the same batch
+    noted_reads: int = 0  # of each worker of a stream, before the seeded ones
     repeat_to: int = 0  # repeat the last long epoch's first batches, or ``exactly``, to this many
     short_tail: bool = False  # end on a batch as short as the real epoch's last
     exactly: tuple[Any, ...] = ()  # this one batch instead
@@ -242,6 +243,7 @@ class ReadWithoutWorkers(Command[list[Fingerprint]]):
 class CountStream(Command[int | None]):
     max_s: float
     epoch: int
+    noted_reads: int
 
 
 @dataclass(frozen=True)

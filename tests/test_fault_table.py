@@ -83,6 +83,7 @@ class Row:
     job: dict = field(default_factory=dict)
     prefix: tuple = ()
     quick: tuple = ()
+    is_read_whole: bool = True
 
     @property
     def name(self):
@@ -144,6 +145,8 @@ ROWS = [
     # Other faults of the same kinds.
     Row("variations:AugmentedUnshardedStream", WRONG, at_most_one_worker, job={"steps_per_epoch": 50}),
     Row("variations:StreamThatDrops", WRONG, at_most_one_worker, says="drop"),
+    Row("variations:ShufflingStream", WRONG, at_most_one_worker, says="leave out", job={"args": {"when": "before"}}, quick=CHECK),
+    Row("variations:SharedArchive", WRONG, at_most_one_worker, job={"args": {"guard": "unlocked"}}, quick=CHECK),
     Row("variations:ClonedAugmentation", REPEATS, reports_repeats, "warning"),
     Row("variations:LeaksDescriptors", GROWTH, restarts_workers, says="descriptors", loader=PERSISTENT, prefix=FEW_DESCRIPTORS),
     Row("variations:LeaksOnRareSamples", GROWTH, restarts_workers, says="read before", loader=PERSISTENT, job=TWO_GIB),
@@ -161,6 +164,11 @@ ROWS = [
     Row("variations:SeededByWorker"),
     Row("variations:SharedEpoch", loader=PERSISTENT),
     Row("variations:RecentlyRead", loader=PERSISTENT, job=TWO_GIB),
+    Row("variations:SlowToFillCache", pick=workers, loader=PERSISTENT, job={**TWO_GIB, "num_workers": 2}, is_read_whole=False),
+    Row("variations:MixesWithTheLastSample"),
+    Row("variations:ShufflingStream", job={"args": {"when": "after"}}),
+    Row("variations:ShufflingStream", job={"args": {"when": "with-replacement"}}),
+    Row("variations:SharedArchive", pick=workers, job={"args": {"guard": "locked"}}),
     Row("variations:OneSlowSample"),
     Row("variations:MappedFile", job={"max_memory": "900MiB"}),
     Row("variations:NoiseStream"),
@@ -197,7 +205,7 @@ def test_check(tmp_path, row):
     assert (tmp_path / "dltune.yaml").read_bytes() == before
     if not row.codes:
         assert [f for f in result.findings() if f["severity"] != "info"] == []
-        assert result.record["coverage"]["share"] == 1
+        assert (result.record["coverage"]["share"] == 1) == row.is_read_whole
         return
     found = [f for f in result.findings(*row.codes) if f["severity"] == row.severity]
     assert found, result

@@ -143,3 +143,25 @@ def duplicating_readers(
         if is_copy:
             return left, right
     return None
+
+
+def _values(prints: Prints, field: str) -> list[int | None]:
+    return [one.fields.get(field) for one in prints if one.rank == 0]
+
+
+def lost_to_repeats(delivered: Prints, passes: Sequence[Prints]) -> int:
+    """Return how many samples of a whole epoch of a stream gave way to copies of others.
+
+    ``passes`` are epochs without workers. A field counts only if each pass holds the same set of
+    distinct values, so that augmentation and drawing with replacement pass.
+    """
+    lost = 0
+    for field in {field for one in passes[0] for field in one.fields}:
+        values, expected = _values(delivered, field), _values(passes[0], field)
+        seen, wanted = set(values), set(expected)
+        is_identity = len(wanted) >= _MOSTLY_DISTINCT * len(expected) and all(
+            set(_values(other, field)) == wanted for other in passes[1:]
+        )
+        if is_identity and len(values) == len(expected) and seen <= wanted:
+            lost = max(lost, len(wanted - seen))
+    return lost if lost >= _MIN_SAMPLES else 0

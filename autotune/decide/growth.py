@@ -26,6 +26,7 @@ _FLOORS = {
 }
 _SEGMENTS = 4
 _MIN_SEGMENTS = 3
+_SLOWED_SHARE, _MIN_TAIL_SHARE = 0.6, 0.1
 POINTS_FOR_A_TREND = _MIN_SEGMENTS + 2  # the first is warm-up
 _NOTABLE_COPY_BYTES = 64 * MIB
 _FAR_EPOCH = 1_000_000
@@ -52,7 +53,7 @@ def steady_slope(points: Sequence[tuple[float, float]], floor: float) -> float:
     slopes = [(y1 - y0) / (x1 - x0) for (x0, y0), (x1, y1) in pairwise(edges)]
     slope = statistics.median(slopes)
     # A single jump leaves flat segments beside it, and a cache that levels off ends flat.
-    is_steady = min(slopes) > 0.3 * slope and slopes[-1] > 0.6 * slope
+    is_steady = min(slopes) > 0.3 * slope and slopes[-1] > _SLOWED_SHARE * slope
     return slope if is_steady and slope * (edges[-1][0] - edges[0][0]) >= floor else 0.0
 
 
@@ -78,6 +79,7 @@ class Readings:
     epoch_ends: dict[int, Usage] = field(default_factory=dict)  # the same samples every epoch
     fresh: list[Usage] = field(default_factory=list)  # one long epoch of unread samples
     repeated: list[Usage] = field(default_factory=list)  # one long epoch of the same few
+    longer: list[Usage] = field(default_factory=list)  # the long epoch again, and beyond its end
     short_epoch_reads: int = 1
     long_epoch_reads: int = 1
 
@@ -97,7 +99,7 @@ class Readings:
             return Trend(resource, "leak", per_epoch / self.short_epoch_reads)
         if per_epoch and not self._levelled_off(resource, fresh):
             return Trend(resource, "leak" if fresh else "leak per epoch", fresh or per_epoch)
-        if not fresh:
+        if not fresh or self._levelled_off_later(resource, fresh):
             return None
         first, last = self.fresh[0], self.fresh[-1]
         newly_mapped = last.worker_mapped_bytes - first.worker_mapped_bytes
@@ -113,6 +115,18 @@ class Readings:
         before = getattr(self.epoch_ends[max(self.epoch_ends)], resource)
         expected = per_epoch * self.long_epoch_reads / self.short_epoch_reads
         return bool(getattr(self.fresh[-1], resource) - before > 0.7 * expected)
+
+    def _levelled_off_later(self, resource: str, fresh_slope: float) -> bool:
+        """Only the end tells, since samples that were cached before leave the start flat."""
+        marks = list({mark.reads: mark for mark in self.longer}.values())
+        if len(marks) < POINTS_FOR_A_TREND:
+            return False
+        first, late, last = marks[0], marks[-2], marks[-1]
+        if last.reads - late.reads < _MIN_TAIL_SHARE * (last.reads - first.reads):
+            late = marks[-3]
+        rise = getattr(last, resource) - getattr(late, resource)
+        is_unread = late.reads - first.reads >= self.long_epoch_reads
+        return is_unread and rise < _SLOWED_SHARE * fresh_slope * (last.reads - late.reads)
 
     def _levelled_off(self, resource: str, fresh_slope: float) -> bool:
         """A buffer that filled during the short epochs shows as a rise early in the long one."""
@@ -171,6 +185,15 @@ class Projection:
         return (
             bisect_left(range(1, _FAR_EPOCH), True, key=lambda e: self._use(trend, e) > limit) + 1
         )
+
+    def fatal_caches(self, limits: Limits) -> list[Trend]:
+        return [
+            trend
+            for trend in self.trends
+            if (trend.kind, trend.unit) == ("cache", "bytes")
+            and (fault := self._fault(trend, limits.host_bytes))
+            and fault.finding.severity == "error"
+        ]
 
     def faults(self, limits: Limits) -> list[Fault]:
         limit_of = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import zip_longest
 
 from autotune.board import Mode
@@ -18,9 +19,14 @@ AUDITED_EPOCHS = 2
 _TWIN_SAMPLES, _SEEDED_SAMPLES = 32, 64  # per worker
 _MAX_REFERENCE_READS = 160
 _SECOND_OPINIONS = 4
+_CENSUS_SAMPLES = 10_000
 _SHARDING_REMEDY = (
     "Split the stream in __iter__ by get_worker_info().id and num_workers, "
     "or use at most one worker."
+)
+_SHUFFLING_REMEDY = (
+    "If each worker shuffles and then takes its share, shuffle with one seed for all workers, "
+    "or take the share first. Or use at most one worker."
 )
 
 
@@ -28,8 +34,15 @@ def audited_epoch(settings: Settings, epoch: int, max_s: float) -> RunEpoch:
     """Each worker first reads the same samples as the others, then its own under a seed."""
     size = settings.batch_size or _TWIN_SAMPLES // 4
     twin_rounds, seeded_rounds = math.ceil(_TWIN_SAMPLES / size), math.ceil(_SEEDED_SAMPLES / size)
-    order = Order(batches=seeded_rounds * (settings.num_workers or 1), mirrored_rounds=twin_rounds)
+    batches = seeded_rounds * (settings.num_workers or 1)
+    order = Order(batches=batches, mirrored_rounds=twin_rounds, noted_reads=_TWIN_SAMPLES)
     return RunEpoch(settings, epoch, order, max_s, mode=Mode.FINGERPRINT, overrun_s=2 * max_s)
+
+
+def with_census(command: RunEpoch) -> RunEpoch:
+    """Have the workers note each sample of a stream, as long as it may prove a short one."""
+    order = replace(command.order, noted_reads=2 * _CENSUS_SAMPLES // command.settings.num_workers)
+    return replace(command, order=order, mode=Mode.FINGERPRINT)
 
 
 def _fault(code: Code, message: str, remedy: str, severity: Severity = "error") -> Fault:
@@ -127,22 +140,30 @@ class Audit:
                 )
                 yield Fault(fault.finding, Origin.TRAINER)
 
-    def miscounted_stream(self, delivered: int, epoch: int, max_s: float) -> list[Fault] | None:
-        """Compare the length of a whole epoch. None means that there was no time to."""
-        expected = self._bench.run(CountStream(max_s, epoch)).reply
-        if expected is None:
+    def whole_stream_faults(
+        self, delivered: int, census: list[Fingerprint], epoch: int, max_s: float
+    ) -> list[Fault] | None:
+        """Compare a whole epoch's length and content. None means that there was no time to."""
+        alone = self._bench.run(CountStream(max_s, epoch, _CENSUS_SAMPLES))
+        if (expected := alone.reply) is None:
             return None
         # A stream that makes its own batches ends with a short one in each worker.
         slack = 0 if self._settings.batch_size else self._settings.num_workers
-        if abs(delivered - expected) <= slack:
+        # One in a hundred allows for such as the leftovers of packing, in each worker.
+        is_miscounted = abs(delivered - expected) > max(slack, 0.01 * expected)
+        if not (is_miscounted or comparison.lost_to_repeats(census, [alone.fingerprints])):
             return []
-        if self._bench.run(CountStream(2 * max_s, epoch)).reply != expected:
+        again = self._bench.run(CountStream(2 * max_s, epoch, _CENSUS_SAMPLES))
+        if again.reply != expected:
             return []  # its length is random
-        if abs(delivered - expected) < 0.01 * expected:
-            return []  # such as the leftovers of packing, in each worker
-        verb = "duplicate" if delivered > expected else "drop"
-        message = f"Workers {verb} samples: {delivered:,} an epoch, not {expected:,}."
-        return [_fault("wrong-data", message, _SHARDING_REMEDY)]
+        if is_miscounted:
+            verb = "duplicate" if delivered > expected else "drop"
+            message = f"Workers {verb} samples: {delivered:,} an epoch, not {expected:,}."
+            return [_fault("wrong-data", message, _SHARDING_REMEDY)]
+        if lost := comparison.lost_to_repeats(census, [alone.fingerprints, again.fingerprints]):
+            message = f"Workers repeat some samples, and leave out {lost:,} of {expected:,}."
+            return [_fault("wrong-data", message, _SHUFFLING_REMEDY)]
+        return []
 
     def _stale_epoch(self) -> Iterator[Fault]:
         settings = self._settings
@@ -163,6 +184,8 @@ class Audit:
 
     def _repeated_randomness(self) -> Iterator[Fault]:
         random = comparison.random_fields(self._reference, self._again)
+        if random and not self._is_stream:  # mixing with the last sample depends on order alone
+            random &= comparison.random_fields(self._reference, self._read(self._reads))
         by_workers = comparison.repeated_across_workers(self._first, random)
         by_epochs = comparison.repeated_across_epochs(self._first, self._second, random)
         if by_workers or by_epochs:

@@ -11,17 +11,16 @@ from autotune.board import Mode
 from autotune.decide.diagnosis import PICKLE_REMEDY, diagnose_sample, uneven_streams
 from autotune.decide.faults import Fault, Origin
 from autotune.decide.growth import POINTS_FOR_A_TREND
-from autotune.decide.stragglers import straggler
 from autotune.evidence import Answer, Usage
 from autotune.protocol import EpochReport, Fingerprint, Order, RunEpoch, TryPickling
 from autotune.records import Finding
 from autotune.settings import Settings
-from autotune.stages.audit import AUDITED_EPOCHS, Audit, audited_epoch
+from autotune.stages import second_looks
+from autotune.stages.audit import AUDITED_EPOCHS, Audit, audited_epoch, with_census
 from autotune.stages.bench import Bench, Faulted
 from autotune.stages.logbook import Logbook
 from autotune.stages.trials import empty_epoch
 from autotune.stages.verdict import Verdict
-from autotune.units import GIB
 
 # Shares of the allowance.
 _EPOCH_STARTS_SHARE, _MIN_COVERAGE_SHARE, _REPEAT_SHARE, _REFERENCE_SHARE = 0.25, 0.4, 0.2, 0.04
@@ -30,7 +29,7 @@ _LEAK_HUNT_FACTOR = 4  # how far epoch starts may overrun their share, to show a
 _MAX_REFERENCE_S = 5.0
 _MARKS = 7
 _STEP_SHARE = 0.3
-_MAX_INDUCED_GROWTH_BYTES = GIB // 2
+_CACHE_FILLING_S = 40.0
 
 
 class Rehearsal:
@@ -45,6 +44,8 @@ class Rehearsal:
         self._full, self._started = full, time.monotonic()
         self._verdict = Verdict(bench.job, bench.workload, settings)
         self._audited: list[list[Fingerprint]] = []
+        self._census: list[Fingerprint] = []
+        self._covered_epoch = 0
 
     def run(self) -> Verdict:
         try:
@@ -52,7 +53,7 @@ class Rehearsal:
             self._check_stream_lengths()
             self._start_epochs_unless_stopped_by_a_sample()
             self._cover()
-            self._repeat_if_growing()
+            self._look_again_at_growth()
             self._compare()
         except Faulted as faulted:
             self._verdict.faults.append(faulted.fault)
@@ -158,14 +159,11 @@ class Rehearsal:
         rise_bytes = (last.host_bytes - first.host_bytes) / max(1, len(ends) - 1)
         return last.peak_bytes + rise_bytes < self._bench.host.allowed_bytes
 
-    def _growth_allowed_bytes(self, now: Usage) -> float:
-        """A leak is to be projected, not run into."""
-        return min(_MAX_INDUCED_GROWTH_BYTES, (self._bench.host.allowed_bytes - now.peak_bytes) / 4)
-
     def _has_grown_enough(self, ends: dict[int, Usage]) -> bool:
         first, last = ends[min(ends)], ends[max(ends)]
         many_files = last.files - first.files > (self._bench.host.open_files or math.inf) / 4
-        much_memory = last.host_bytes - first.host_bytes > self._growth_allowed_bytes(first) / 2
+        allowed_bytes = second_looks.leak_allowed_bytes(self._bench.limits, first.peak_bytes)
+        much_memory = last.host_bytes - first.host_bytes > allowed_bytes / 2
         return len(ends) >= POINTS_FOR_A_TREND and (many_files or much_memory)
 
     @property
@@ -194,6 +192,8 @@ class Rehearsal:
             Mode.TOLERANT if self._lists_all else Mode.PLAIN,
             overrun_s=0.0 if self._full else min(max_s, latest_s - max_s),
         )
+        if self._workload.is_stream and self._settings.num_workers > 1:
+            command = with_census(command)
         while command.order.batches != 0:
             try:
                 answer = self._run(command)
@@ -202,12 +202,8 @@ class Rehearsal:
                 command = self._past_the_fault(command, faulted)
                 continue
             self._take_bad_samples(answer)
-            self._verdict.covering = answer.reply
-            if finding := straggler(answer.replies):
-                self._verdict.faults.append(Fault(finding, Origin.TRAINER))
-            self._verdict.covered_samples += sum(report.samples for report in answer.replies)
-            self._verdict.readings.fresh = answer.marks
-            self._verdict.readings.long_epoch_reads = answer.reply.reads * self._job.ranks_per_node
+            self._verdict.take_long_epoch(answer)
+            self._census, self._covered_epoch = answer.fingerprints, command.epoch
             return
 
     def _past_the_fault(self, command: RunEpoch, faulted: Faulted) -> RunEpoch:
@@ -240,39 +236,25 @@ class Rehearsal:
         if (fault.finding.code, fault.finding.index) not in known:
             self._verdict.faults.append(fault)
 
-    def _repeat_if_growing(self) -> None:
-        """Replay samples to the same workers: a cache stays level, and a leak does not."""
-        trends = self._verdict.readings.trends()
-        if (
-            not trends
-            or self._workload.is_stream
-            or self._verdict.errors
-            or not self._verdict.covering
-        ):
+    def _look_again_at_growth(self) -> None:
+        verdict, limits = self._verdict, self._bench.limits
+        if verdict.errors:
             return
-        self._log.doing("something grows: replaying the same samples")
-        workers, last = max(1, self._settings.num_workers), self._verdict.readings.fresh[-1]
-        room = {
-            "bytes": self._growth_allowed_bytes(last) / 2,
-            "device": _MAX_INDUCED_GROWTH_BYTES,
-            "files": ((self._bench.host.open_files or 0) - last.files) / 4,
-        }
-        # A leak per epoch may be one per sample, too small to have shown in the long epoch.
-        size = self._verdict.covering.samples / self._verdict.covering.batches
-        reads = min(
-            room[t.unit] / t.slope * (workers * size if t.kind == "leak per epoch" else 1)
-            for t in trends
-        )
-        batches = min(int(reads / size), self._verdict.covering.batches * self._job.epochs)
-        # Workers that start anew have read nothing before, so they go round a few samples.
-        restarts = self._settings.num_workers and not self._settings.persistent_workers
-        order = Order(batches=workers if restarts else None, repeat_to=max(batches, 2 * _MARKS))
-        max_s = min(_REPEAT_SHARE * self._allowance_s, 0.5 * self._bench.clock.left_s)
-        step_share = math.inf if any(not trend.in_workers for trend in trends) else 0.0
-        command = RunEpoch(self._settings, self._next_epoch(), order, max_s, step_share, _MARKS)
-        peak = self._verdict.peak
-        self._verdict.readings.repeated = self._run(command).marks
-        self._verdict.peak = peak
+        if command := second_looks.replay(
+            verdict, limits, self._long_epoch(_REPEAT_SHARE * self._allowance_s)
+        ):
+            self._log.doing("something grows: replaying the same samples")
+            peak = verdict.peak
+            verdict.readings.repeated = self._run(command).marks
+            verdict.peak = peak
+        if command := second_looks.longer_read(verdict, limits, self._long_epoch(_CACHE_FILLING_S)):
+            self._log.doing("a cache is still filling: reading on")
+            verdict.readings.longer = self._run(command).marks
+
+    def _long_epoch(self, max_s: float) -> RunEpoch:
+        order = Order(batches=self._epoch_batches())
+        max_s = min(max_s, 0.5 * self._bench.clock.left_s)
+        return RunEpoch(self._settings, self._next_epoch(), order, max_s, marks=_MARKS)
 
     def _compare(self) -> None:
         if not self._audited or self._verdict.errors:
@@ -298,9 +280,8 @@ class Rehearsal:
             max_s = 0.4 * self._bench.clock.left_s
             if not self._full:
                 max_s = min(max_s, max(self._left_s / 2, _REFERENCE_SHARE * self._allowance_s))
-            faults = audit.miscounted_stream(
-                self._verdict.covering.reads, self._verdict.epoch_starts, max_s
-            )
+            reads, epoch = self._verdict.covering.reads, self._covered_epoch
+            faults = audit.whole_stream_faults(reads, self._census, epoch, max_s)
         if faults is None:
             self._verdict.skipped_checks.append(
                 "the stream's length with and without workers: it is too long (check --full)"

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from autotune.decide import rates
 from autotune.decide.faults import Fault, Origin
 from autotune.decide.growth import Projection, Readings
-from autotune.evidence import Usage
+from autotune.decide.stragglers import straggler
+from autotune.evidence import Answer, Usage
 from autotune.job import Job
 from autotune.protocol import EpochReport, Workload
 from autotune.records import Coverage, Finding, Limits
@@ -51,6 +52,14 @@ class Verdict:
     def device_bytes(self) -> int:
         return max((report.device_bytes or 0 for report in self.reports), default=0)
 
+    def take_long_epoch(self, answer: Answer[EpochReport]) -> None:
+        self.covering = answer.reply
+        self.covered_samples += sum(report.samples for report in answer.replies)
+        self.readings.fresh = answer.marks
+        self.readings.long_epoch_reads = answer.reply.reads * self.job.ranks_per_node
+        if finding := straggler(answer.replies):
+            self.faults.append(Fault(finding, Origin.TRAINER))
+
     def conclude(self, limits: Limits) -> None:
         self._project(limits)
         if limits.device_bytes and self.device_bytes > limits.device_bytes:
@@ -78,28 +87,34 @@ class Verdict:
         known = rates.epoch_samples(self.job, self.workload, size)
         return known or (report.samples if report and self.stream_ended else None)
 
-    def _project(self, limits: Limits) -> None:
+    def projection(self) -> Projection | None:
         job, trends = self.job, self.readings.trends()
         marks = self.readings.fresh or list(self.readings.epoch_ends.values())[-1:]
         if not marks:
-            return
-        sampler_bytes = self.workload.sampler_bytes * job.ranks_per_node
-        self.peak = replace(self.peak, host_bytes=self.peak.host_bytes + sampler_bytes)
-        start = replace(marks[0], host_bytes=marks[0].host_bytes + sampler_bytes)
+            return None
         epoch_reads = self._epoch_samples()
         if epoch_reads and self.covering:  # an item of a loader that does not collate is a batch
             epoch_reads = round(epoch_reads * min(1, self.covering.reads / self.covering.samples))
-        projection = Projection(
+        return Projection(
             trends,
-            start if trends else self.peak,
+            self._with_sampler(marks[0] if trends else self.peak),
             self.settings,
             epoch_reads and epoch_reads * job.ranks_per_node,
             job.epochs,
             self.workload.is_stream,
         ).without_rehearsal_growth(self.epoch_starts)
+
+    def _with_sampler(self, usage: Usage) -> Usage:
+        sampler_bytes = self.workload.sampler_bytes * self.job.ranks_per_node
+        return replace(usage, host_bytes=usage.host_bytes + sampler_bytes)
+
+    def _project(self, limits: Limits) -> None:
+        if not (projection := self.projection()):
+            return
+        self.peak = self._with_sampler(self.peak)
         self.faults += projection.faults(limits)
         points = range(_PROJECTED_POINTS + 1)
-        epochs = sorted({1 + n * (job.epochs - 1) // _PROJECTED_POINTS for n in points})
+        epochs = sorted({1 + n * (self.job.epochs - 1) // _PROJECTED_POINTS for n in points})
         self.projected_host_bytes = [(epoch, projection.host_bytes(epoch)) for epoch in epochs]
 
     def coverage(self) -> Coverage:

@@ -176,7 +176,8 @@ def odd_samples(samples: Sequence[Any]) -> dict[int, str]:
     for position, shape in enumerate(shapes):
         for path in (*shape, *usual):
             if shape.get(path) != usual.get(path):
-                own, others = shape.get(path, "missing"), usual.get(path, "none")
-                odd[position] = f"sample{path} is {own}, where others in its batch have {others}"
+                others = f"have {usual[path]}" if path in usual else "are built differently"
+                own = shape.get(path, "missing")
+                odd[position] = f"sample{path} is {own}, where others in its batch {others}"
                 break
     return odd

@@ -12,7 +12,6 @@ from autotune.protocol import EpochReport, RunEpoch
 from autotune.trial.rig import Rig, Steps
 from autotune.trial.tracer import SkippedBatch
 
-_UNSEEDED_STREAM_READS = 32
 _SLOW_STEP_S = 0.3
 _FINISHING_OVERRUN = 1.25
 
@@ -60,7 +59,7 @@ class Epoch:
         indices, order = self._rig.source.indices, self._command.order
         settings, header = self._command.settings, self._rig.link.board.header
         if indices is None:
-            header[UNSEEDED_READS] = _UNSEEDED_STREAM_READS * bool(order.mirrored_rounds)
+            header[UNSEEDED_READS] = order.noted_reads
             return ()
         if order.exactly and not self._rig.source.collates:  # one index makes a whole batch
             return order.exactly[:1]

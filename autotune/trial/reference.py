@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from autotune.board import Mode
+from autotune.board import UNSEEDED_READS, Mode
 from autotune.protocol import CountStream, Fingerprint, ReadWithoutWorkers
 from autotune.trial import batches
 from autotune.trial.rig import Rig
@@ -30,9 +30,9 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _begin(rig: Rig, epoch: int | None) -> None:
+def _begin(rig: Rig, epoch: int | None, mode: Mode = Mode.PLAIN) -> None:
     rig.close_feed()
-    rig.tracer.begin_epoch(Mode.PLAIN)
+    rig.tracer.begin_epoch(mode)
     if epoch is not None:
         rig.source.set_epoch(epoch - 1)
 
@@ -58,10 +58,12 @@ def read(rig: Rig, command: ReadWithoutWorkers) -> list[Fingerprint]:
 
 def count_stream(rig: Rig, command: CountStream) -> int | None:
     """Return the stream's length, or None if it does not end in time."""
-    _begin(rig, command.epoch)
+    _begin(rig, command.epoch, Mode.FINGERPRINT)
+    rig.link.board.header[UNSEEDED_READS] = command.noted_reads
     deadline, length = time.perf_counter() + command.max_s, 0
-    for _ in rig.tracer.stream():
-        length += 1
-        if time.perf_counter() > deadline:
-            return None
+    with _one_thread():
+        for _ in rig.tracer.stream():
+            length += 1
+            if time.perf_counter() > deadline:
+                return None
     return length

@@ -12,7 +12,7 @@ import pickle
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -26,6 +26,7 @@ from autotune.board import INDEX, NO_INDEX, PHASE, PROGRESS, READS, Board, Mode,
 from autotune.protocol import BadSample, Fingerprint
 from autotune.trial import batches
 from autotune.trial.crash_reports import describe, report_crashes
+from autotune.trial.races import inherited_files, pausing_after_seeks
 
 _MAX_SEEDED_READS = 64
 _create_fetcher = _DatasetKind.create_fetcher
@@ -64,8 +65,11 @@ def _reads_in_bulk(dataset: Any) -> bool:
 class Tracer:
     """One process's reads of one dataset."""
 
-    def __init__(self, board: Board, worker: int | None, dataset: Any) -> None:
+    def __init__(
+        self, board: Board, worker: int | None, dataset: Any, shared_files: Collection[int] = ()
+    ) -> None:
         self.board, self.worker, self.dataset = board, worker, dataset
+        self._shared_files = shared_files
         self._words = board.words(worker)
         self._resting = Phase.WAITING if worker is None else Phase.IDLE
         # Opened now: there may be no descriptor to spare when a note is due.
@@ -167,8 +171,7 @@ class Tracer:
         )
         is_seeded = noted and self._position >= unseeded_reads
         try:
-            with seeded(index or 0) if is_seeded else contextlib.nullcontext():
-                sample = read()
+            sample = self._read_to_compare(read, index or 0) if is_seeded else read()
         except BaseException as error:
             if not (in_stream and isinstance(error, StopIteration)):
                 self._note_error(error, index)
@@ -181,6 +184,10 @@ class Tracer:
         self._words[PROGRESS] += 1
         self._words[READS] += 1
         return sample
+
+    def _read_to_compare(self, read: Callable[[], Any], seed: int) -> Any:
+        with seeded(seed), pausing_after_seeks(self._shared_files):
+            return read()
 
     def collate(self, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
         self._words[PHASE], self._words[INDEX] = Phase.COLLATING, NO_INDEX
@@ -273,7 +280,7 @@ class WorkerStart:
         words[PHASE] = Phase.READING
         info = get_worker_info()
         assert info is not None
-        Tracer(self.board, worker, info.dataset)
+        Tracer(self.board, worker, info.dataset, inherited_files())
         try:
             if self.own_init:
                 self.own_init(worker)

@@ -1,6 +1,9 @@
 """More datasets of the kinds in faults.py, and healthy ones that resemble them."""
 
 import collections
+import contextlib
+import functools
+import multiprocessing
 import os
 import random
 import signal
@@ -10,7 +13,7 @@ import time
 
 import numpy as np
 import torch
-from faults import MIB, Healthy, pixels, sample
+from faults import MIB, RECORD_BYTES, Healthy, pixels, sample
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset, Subset, get_worker_info
 
@@ -73,6 +76,63 @@ class RecentlyRead(Healthy):
     def __getitem__(self, index):
         self.recent.append(bytes([1 + index % 255]) * (MIB // 4))
         return sample(index)
+
+
+class SlowToFillCache(Dataset):
+    """Its cache is bounded, but is still filling when the usual rehearsal ends."""
+
+    def __len__(self):
+        return 1_000_000
+
+    @functools.lru_cache(maxsize=2500)  # noqa: B019
+    def load(self, index):
+        time.sleep(0.008)
+        return os.urandom(20_000)
+
+    def __getitem__(self, index):
+        self.load(index)
+        return sample(index)
+
+
+class MixesWithTheLastSample(Healthy):
+    last = 0
+
+    def __getitem__(self, index):
+        image, label = sample(index)
+        mixed, self.last = image + self.last, image
+        return mixed, label
+
+
+class ShufflingStream(IterableDataset):
+    """Only shuffling before the split is a fault: each worker shuffles with another seed."""
+
+    def __init__(self, when):
+        self.when = when
+
+    def __iter__(self):
+        (first, step), order = worker_share(), range(512)
+        if self.when == "before":
+            order = random.sample(order, len(order))
+        order = order[first::step]
+        if self.when == "with-replacement":
+            order = random.choices(range(512), k=len(order))
+        return map(sample, random.sample(order, len(order)))
+
+
+class SharedArchive(Healthy):
+    """Seeks and reads in one open file, microseconds apart. With a lock, that is safe."""
+
+    def __init__(self, guard):
+        self.lock = multiprocessing.Lock() if guard == "locked" else contextlib.nullcontext()
+        self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self.file.write(b"".join(pixels(index).tobytes() for index in range(self.size + 2)))
+
+    def __getitem__(self, index):
+        time.sleep(0.002)
+        with self.lock:
+            self.file.seek(index * RECORD_BYTES)
+            raw = self.file.read(RECORD_BYTES)
+        return torch.frombuffer(bytearray(raw), dtype=torch.float32), index % 10
 
 
 class OneSlowSample(Healthy):
