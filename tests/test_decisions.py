@@ -11,7 +11,7 @@ from autotune.decide import rates, threads
 from autotune.decide.costs import CostModel
 from autotune.decide.diagnosis import Circumstances, diagnose
 from autotune.decide.faults import Fault, Origin
-from autotune.decide.final import Final
+from autotune.decide.final import Final, finalists
 from autotune.decide.growth import Projection, Readings, Trend, steady_slope
 from autotune.decide.ladder import Ladder
 from autotune.decide.rates import Estimate, Measurement
@@ -81,6 +81,16 @@ def test_a_tie_goes_to_the_users_own_settings_and_otherwise_to_the_cheapest():
         final.add(one.settings, one)
     assert final.winner(SPACE, measured, own=None) == with_workers(16)
     assert final.winner(SPACE, measured, own=with_workers(24)) == with_workers(24)
+
+
+@pytest.mark.parametrize(("error", "is_retried"), [(0.01, False), (0.1, True)])
+def test_a_cheaper_choice_gets_another_turn_only_if_noise_may_have_beaten_it(error, is_retried):
+    cheap, dear = with_workers(16), with_workers(32)
+    measured = [
+        Measurement(settings, rate, error, starved_share=0, restart_share=1)
+        for settings, rate in ((cheap, 2200), (dear, 2540))
+    ]
+    assert finalists(SPACE, measured, own=None) == [dear, cheap][: 1 + is_retried]
 
 
 @pytest.mark.parametrize(("capacity", "largest"), [(200, 180), (5, 4), (10_000, 1024)])

@@ -57,9 +57,11 @@ def finalists(
         if means[settings] >= means[leader] - _IN_CONTENTION
         and eligible[settings].samples_per_s > to_beat
     ]
-    chosen = [
-        _without_idle_persistence(space, eligible[s]) for s in [leader, *rivals][:_MAX_FINALISTS]
-    ]
+    # On a noisy machine the leader may only have had a better moment than a cheaper one.
+    error = eligible[leader].relative_error
+    cheaper = cheapest_tie(means, 2 * error) if error > _PRECISE_ENOUGH else leader
+    entrants = list(dict.fromkeys([leader, cheaper, *rivals]))[:_MAX_FINALISTS]
+    chosen = [_without_idle_persistence(space, eligible[s]) for s in entrants]
     fastest = max(eligible.values(), key=lambda one: one.samples_per_s)
     if not fastest.settings.num_workers:  # the cost model is least sure across that divide
         chosen.append(fastest.settings)
