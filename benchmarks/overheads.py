@@ -20,7 +20,7 @@ import psutil
 ROOT = Path(__file__).resolve().parents[1]
 ENV = os.environ | {"PYTHONPATH": f"{ROOT / 'tests' / 'lab'}:{ROOT}", "TERM": "xterm"}
 DLTUNE = [sys.executable, "-m", "autotune"]
-INTERVAL_S = 0.5
+INTERVAL_S = 0.25
 COUNTED = """
 import workloads
 def data():
@@ -36,13 +36,25 @@ def cpu_s(pids):
 
 
 def supervising_shares(supervisor, stop):
-    """Yield the share of all cores, each half second, of the processes that are not a trial."""
+    """Yield, each interval, what is not a trial's share of all cores, and the trial's processes."""
     (keeper,) = supervisor.children()
     pids = [supervisor.pid, keeper.pid, keeper.children()[0].pid]
     before_s = cpu_s(pids)
     while not stop.wait(INTERVAL_S):
         used_s, before_s = cpu_s(pids) - before_s, cpu_s(pids)
-        yield used_s / INTERVAL_S / len(os.sched_getaffinity(0))
+        yield used_s / INTERVAL_S / len(os.sched_getaffinity(0)), descendants(pids[-1])
+
+
+def descendants(pid):
+    with contextlib.suppress(psutil.Error):
+        return {process.pid for process in psutil.Process(pid).children(recursive=True)}
+    return set()
+
+
+def beside_workers(intervals):
+    """Return the shares of the intervals that lie inside one trial with workers."""
+    triples = zip(intervals, intervals[1:], intervals[2:], strict=False)
+    return [share for (_, a), (share, b), (_, c) in triples if a == b == c and len(b) > 1]
 
 
 def while_measuring(folder, workload):
@@ -92,11 +104,12 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for workload in ("Jpeg", "Remote"):
-            shares = while_measuring(folder, workload)
+            intervals = while_measuring(folder, workload)
+            overall = statistics.fmean(share for share, _ in intervals)
             built = len((folder / "constructions").read_text())
             print(
-                f"{workload}: supervising takes {statistics.median(shares):.1%} of the CPU "
-                f"(median), {statistics.fmean(shares):.1%} with the work between trials; "
+                f"{workload}: supervising takes {statistics.fmean(beside_workers(intervals)):.1%} "
+                f"of the CPU while workers run, {overall:.1%} with the work between trials; "
                 f"built {built} times"
             )
         for size in (100_000, 10_000_000):
