@@ -19,7 +19,7 @@ from autotune.stages.bench import Bench, Faulted
 from autotune.stages.clock import DEFAULT_BUDGET_S, Clock
 from autotune.stages.logbook import Logbook
 from autotune.stages.rehearsal import Rehearsal
-from autotune.stages.trials import Trials, Window
+from autotune.stages.trials import Trials, Window, speed_figures
 from autotune.units import format_rate
 
 _CPU_REHEARSAL_S, _ACCELERATOR_REHEARSAL_S = 22.0, 45.0
@@ -127,14 +127,12 @@ class _Checking:
             if all(rates.is_slower(rates.pooled([turn]), recorded, allowed) for turn in turns):
                 log.find(_slowdown(rates.pooled(turns), recorded, allowed))
             log.find(rates.noisy(rates.pooled(turns)))
-        now = rates.pooled(turns)
-        interval = tuple(round(edge, 1) for edge in now.interval)
-        log.measured |= {"samples_per_s": round(now.samples_per_s, 1), "interval": interval}
+        log.measured |= speed_figures(turns)
         workload = self._bench.workload
         cure = threads.capped(settings, workload.has_step and workload.device.kind == "cpu")
         if pools_are_busy and cure != settings:
             capped = rates.pooled([self._trials.measure(cure, _WINDOW)])
-            log.find(threads.oversubscription(now, capped, cure))
+            log.find(threads.oversubscription(rates.pooled(turns), capped, cure))
 
 
 def _recorded(measured: Measured) -> Estimate:

@@ -16,10 +16,10 @@ from autotune.measure.limits import Host
 from autotune.measure.node import Node, Tick
 from autotune.measure.node_messages import (
     EndSession,
+    Farewell,
     Interrupted,
     Numbered,
     Start,
-    Verdict,
     shared_options,
 )
 from autotune.measure.relay import Relay
@@ -141,7 +141,7 @@ class Cluster(Node):
 
     def disband(self, record: Record) -> None:
         """Give every node the same result to end with."""
-        self._ask_others(Verdict(record.to_json()))
+        self._ask_others(Farewell(record.to_json()))
         self._relay.close()
 
 

@@ -13,11 +13,11 @@ from autotune.job import Job
 from autotune.measure.node import Node
 from autotune.measure.node_messages import (
     EndSession,
+    Farewell,
     Interrupted,
     Introduction,
     Numbered,
     Start,
-    Verdict,
     shared_options,
 )
 from autotune.measure.relay import NodeLost, Relay
@@ -44,7 +44,7 @@ class Follower:
             self._relay.send(
                 0, Numbered(0, Introduction(self._node.host, shared_options(self._job)))
             )
-            while not isinstance((request := self._next_request()).content, Verdict):
+            while not isinstance((request := self._next_request()).content, Farewell):
                 if (reply := self._serve(request.content)) is not None:
                     self._relay.send(0, replace(request, content=reply))
         finally:

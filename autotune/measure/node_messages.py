@@ -32,7 +32,7 @@ class EndSession:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Farewell:
     record_json: str
 
 

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from autotune.decide import rates
 from autotune.decide.faults import Fault
 from autotune.decide.ladder import Bound
-from autotune.decide.rates import Measurement
 from autotune.decide.reasons import Reasons
 from autotune.decide.space import Space
 from autotune.protocol import Workload
@@ -15,18 +12,8 @@ from autotune.records import Finding, Status
 from autotune.settings import Settings
 from autotune.stages.logbook import Logbook
 from autotune.stages.searching import Contest
+from autotune.stages.trials import speed_figures
 from autotune.units import format_size
-
-
-def _figures(turns: list[Measurement], prefix: str = "") -> dict[str, Any]:
-    if not turns:
-        return {}
-    estimate = rates.pooled(turns)
-    return {
-        f"{prefix}samples_per_s": round(estimate.samples_per_s, 1),
-        f"{prefix}interval": tuple(round(edge, 1) for edge in estimate.interval),
-        f"{prefix}data_wait_share": round(turns[-1].wait_share, 3),
-    }
 
 
 def enter_pick(
@@ -35,7 +22,7 @@ def enter_pick(
     space, job, baseline = contest.space, contest.space.job, contest.baseline(pick)
     turns = contest.turns_of(pick)
     estimate, ceiling = rates.pooled(turns), space.model.ceiling_samples_per_s(pick)
-    log.measured |= _figures(turns) | _figures(contest.turns_of(baseline), "baseline_")
+    log.measured |= speed_figures(turns) | speed_figures(contest.turns_of(baseline), "baseline_")
     log.measured |= {
         "ceiling_samples_per_s": ceiling and round(max(ceiling, estimate.samples_per_s), 1),
         "device_utilization": turns[-1].device_utilization,

@@ -101,10 +101,12 @@ class Contest:
                 self._try_thread_caps(measurement)
 
     def _try_thread_caps(self, free: Measurement) -> None:
+        if self._tried_thread_caps:
+            return
         model = self.space.model
         is_crowded = threads.step_is_crowded(model, free)
         pools_are_busy = threads.pools_are_busy(free.settings, free.pool_cpu_share)
-        if self._tried_thread_caps or not (is_crowded or pools_are_busy):
+        if not (is_crowded or pools_are_busy):
             return
         self._tried_thread_caps = True
         cure = threads.with_one_step_thread(free.settings) if is_crowded else free.settings

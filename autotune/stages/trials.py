@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, replace
+from typing import Any
 
 from autotune.decide import rates
 from autotune.decide.faults import Fault, Origin
@@ -34,6 +35,17 @@ def empty_epoch(settings: Settings) -> UsageError:
         "Check that the dataset is not empty, that a stream can be read more than once, and that "
         "drop_last leaves a batch.",
     )
+
+
+def speed_figures(turns: list[Measurement], prefix: str = "") -> dict[str, Any]:
+    if not turns:
+        return {}
+    estimate = rates.pooled(turns)
+    return {
+        f"{prefix}samples_per_s": round(estimate.samples_per_s, 1),
+        f"{prefix}interval": tuple(round(edge, 1) for edge in estimate.interval),
+        f"{prefix}data_wait_share": round(turns[-1].wait_share, 3),
+    }
 
 
 class Trials:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from bisect import bisect_left
 from typing import Any
@@ -11,6 +12,7 @@ from torch.utils.data._utils import worker as worker_state
 from autotune.trial.source import Loader
 
 _PRETENDED_WORKERS = 256
+_ATTEMPTS = 2
 
 
 def _pose_as(worker: int, workers: int, dataset: Any) -> None:
@@ -28,8 +30,10 @@ def pose_as_only_worker(loader: Loader) -> None:
 def _has_work_for(dataset: Any, worker: int, workers: int) -> bool:
     _pose_as(worker, workers, dataset)
     try:
-        return any(True for _ in dataset)
-    except Exception:  # some streams, such as WebDataset, refuse more workers than shards
+        # Some streams, such as WebDataset, refuse more workers than shards. A refusal repeats.
+        for _ in range(_ATTEMPTS):
+            with contextlib.suppress(Exception):
+                return any(True for _ in dataset)
         return False
     finally:
         worker_state._worker_info = None
