@@ -187,8 +187,6 @@ class _Tuning:
         log.begin("confirm", min(clock.left_s, 1.4 * expected_s))
         with clock.keeping(reserve_s):
             contest.confirm()
-            if pick := contest.winner():
-                contest.measure_baseline(contest.baseline(pick))
         pick = contest.winner()
         if pick is None and (candidates := contest.space.candidates()):
             contest.attempt(max(candidates, key=contest.space.model.samples_per_s))

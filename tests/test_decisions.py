@@ -16,6 +16,7 @@ from autotune.decide.growth import Projection, Readings, Trend, steady_slope
 from autotune.decide.ladder import Ladder
 from autotune.decide.rates import Estimate, Measurement
 from autotune.decide.selection import next_trial
+from autotune.decide.selection import deeper_queue, next_trial
 from autotune.decide.space import Space
 from autotune.evidence import Answer, Failure, TrialFault, Usage
 from autotune.job import Job
@@ -91,6 +92,18 @@ def test_a_cheaper_choice_gets_another_turn_only_if_noise_may_have_beaten_it(err
         for settings, rate in ((cheap, 2200), (dear, 2540))
     ]
     assert finalists(SPACE, measured, own=None) == [dear, cheap][: 1 + is_retried]
+
+
+@pytest.mark.parametrize(("starved", "prefetch"), [(0.3, 8), (0.01, None)])
+def test_a_trainer_that_starves_beside_idle_cores_gets_a_deeper_queue(starved, prefetch):
+    trial = Measurement(with_workers(16), 1800, starved_share=starved)
+    deeper = deeper_queue(SPACE, trial.settings.but(persistent_workers=False), [trial])
+    assert deeper == (prefetch and trial.settings.but(prefetch_factor=prefetch))
+
+
+def test_workers_far_slower_than_predicted_are_not_multiplied():
+    trial = Measurement(with_workers(4), 50, starved_share=0.95)
+    assert next_trial(SPACE, [trial]).num_workers <= 10
 
 
 @pytest.mark.parametrize(("capacity", "largest"), [(200, 180), (5, 4), (10_000, 1024)])

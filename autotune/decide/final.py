@@ -107,14 +107,14 @@ class Final:
         else:
             del self.turns[settings]
 
-    def readmit(self, space: Space, earlier: Sequence[Measurement], own: Settings | None) -> bool:
-        """Let the user's own settings back in, if every finalist has come out slower than they."""
-        own_rates = [one.samples_per_s for one in earlier if one.settings == own]
-        if not (own and own_rates and _is_eligible(space, own)) or own in self.turns:
+    def readmit(self, space: Space, earlier: Sequence[Measurement], rival: Settings) -> bool:
+        """Let settings into the final, if every finalist has come out slower than they."""
+        rates = [one.samples_per_s for one in earlier if one.settings == rival]
+        if not (rates and _is_eligible(space, rival)) or rival in self.turns:
             return False
-        if any(pooled(t).samples_per_s >= max(own_rates) for t in self.turns.values() if t):
+        if any(pooled(t).samples_per_s >= max(rates) for t in self.turns.values() if t):
             return False
-        self.turns[own] = []
+        self.turns[rival] = []
         return True
 
     def winner(

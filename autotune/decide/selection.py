@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Collection, Mapping, Sequence
 
 from autotune.decide.rates import Measurement
@@ -17,6 +18,8 @@ _DOUBT_PER_DOUBLING = 0.02
 _REACH, _FEEDING_MARGIN = 1.4, 1.1
 _SATURATED = 1.3  # times the cores, so that none idles behind a slow batch
 _WORTHWHILE_SAVING = 0.8
+_STARVED_BY_A_TAIL = 0.08
+_FAR_OFF = 2.0  # times the measured rate
 
 
 def cheapness(settings: Settings) -> tuple[int, ...]:
@@ -45,7 +48,7 @@ def next_trial(space: Space, measured: Sequence[Measurement]) -> Settings | None
     if not untried:
         return None
     best = max(known.values(), default=-math.inf)
-    reach = _most_workers_worth_trying(measured) if known else math.inf
+    reach = _most_workers_worth_trying(space, measured) if known else math.inf
     hopes = {s: _hope(space, s, b, measured) for s, b in untried.items() if s.num_workers <= reach}
     promising = {
         s: (hope + min(hope, untried[s].mean)) / 2
@@ -55,7 +58,11 @@ def next_trial(space: Space, measured: Sequence[Measurement]) -> Settings | None
     if promising:
         return cheapest_tie(promising, TIE / 2)
     leader = cheapest_tie(known)
-    return _better_fed(space, leader, measured, untried) or _much_cheaper(leader, best, untried)
+    return (
+        _better_fed(space, leader, measured, untried)
+        or deeper_queue(space, leader, measured)
+        or _much_cheaper(leader, best, untried)
+    )
 
 
 def _better_fed(
@@ -72,6 +79,30 @@ def _better_fed(
         return None
     wanted = _FEEDING_MARGIN * leader.num_workers / max(0.05, 1 - starved)
     return min(more, key=lambda s: (abs(s.num_workers - wanted), -space.model.samples_per_s(s)))
+
+
+def deeper_queue(
+    space: Space, leader: Settings, measured: Sequence[Measurement]
+) -> Settings | None:
+    """Batches come in order, so a rare slow one starves the trainer however many workers wait."""
+    leader = leader.but(persistent_workers=space.is_persistent())
+    starved = [
+        one.starved_share
+        for one in measured
+        if one.settings.but(persistent_workers=leader.persistent_workers) == leader
+    ]
+    if not starved or statistics.fmean(starved) < _STARVED_BY_A_TAIL:
+        return None
+    if _cpu_load(space, leader) >= _SATURATED:
+        return None
+    deeper = [
+        s
+        for s in space.candidates()
+        if (s.prefetch_factor or 0) > (leader.prefetch_factor or math.inf)
+        and s.but(prefetch_factor=leader.prefetch_factor) == leader
+    ]
+    deepest = max(deeper, key=lambda s: s.prefetch_factor or 0, default=None)
+    return None if any(one.settings == deepest for one in measured) else deepest
 
 
 def _much_cheaper(
@@ -120,10 +151,13 @@ def _bound(space: Space, settings: Settings, one: Measurement) -> float:
     return bound
 
 
-def _most_workers_worth_trying(measured: Sequence[Measurement]) -> float:
+def _most_workers_worth_trying(space: Space, measured: Sequence[Measurement]) -> float:
     """Trials with many workers are slow, so the count grows only as far as the waiting suggests."""
     with_workers = [one for one in measured if one.settings.num_workers]
     best = max(with_workers, key=lambda one: one.samples_per_s, default=None)
     if best is None:
         return math.inf
-    return 1 + _REACH * best.settings.num_workers / max(0.25, 1 - best.starved_share)
+    # Workers far slower than a lone reader may be thrashing the storage, and more would be worse.
+    is_far_off = space.model.samples_per_s(best.settings) > _FAR_OFF * best.samples_per_s
+    fed_share = max(0.6 if is_far_off else 0.25, 1 - best.starved_share)
+    return 1 + _REACH * best.settings.num_workers / fed_share

@@ -109,7 +109,7 @@ class Space:
             for workers in self._worker_counts(start):
                 settings = start.but(
                     num_workers=workers,
-                    persistent_workers=self._persistent(),
+                    persistent_workers=self.is_persistent(),
                     multiprocessing_context=context,
                 )
                 yield from self._with_prefetch(settings)
@@ -119,8 +119,8 @@ class Space:
             return [settings]
         asked = self.job.prefetch_factor
         batches = self.model.epoch_samples / self.model.batch_samples(settings)
-        # A queue that holds much of an epoch has nothing left to ride out.
-        deeper = [n for n in _DEEPER_PREFETCH if 2 * n * settings.num_workers <= batches]
+        # A queue that holds a whole epoch has nothing left to ride out.
+        deeper = [n for n in _DEEPER_PREFETCH if n * settings.num_workers <= batches]
         usual = [DEFAULT_PREFETCH, *deeper]
         factors = asked.among(usual) if asked else usual
         variants = [replace(settings, prefetch_factor=factor) for factor in factors]
@@ -128,7 +128,7 @@ class Space:
             return [replace(settings, prefetch_factor=1)]
         return variants
 
-    def _persistent(self) -> bool:
+    def is_persistent(self) -> bool:
         """Persistence never slows a run, so it is searched on, and dropped if it gains nothing."""
         if "persistent_workers" in self.frozen_knobs:
             return self.base.persistent_workers

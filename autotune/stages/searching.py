@@ -9,6 +9,7 @@ from autotune.decide.faults import Fault, Origin
 from autotune.decide.final import Final, finalists
 from autotune.decide.rates import Measurement
 from autotune.decide.search import MAX_TRIALS, Outcome, Search
+from autotune.decide.selection import deeper_queue
 from autotune.decide.space import Space
 from autotune.settings import Settings
 from autotune.stages.bench import Bench, Faulted
@@ -121,11 +122,21 @@ class Contest:
 
     def confirm(self) -> None:
         self._final = Final(finalists(self.space, self.measured, self.own))
-        self._take_turns(self._final)
-        if self._final.readmit(self.space, self.measured, self.own):
-            self._take_turns(self._final)
+        self._take_turns()
+        # The longer windows of the final meet slow samples that the search may have missed.
+        if (pick := self.winner()) and (deeper := deeper_queue(self.space, pick, self.measured)):
+            self.attempt(deeper)
+            self._reconsider(deeper)
+        if pick := self.winner():
+            self.measure_baseline(self.baseline(pick))
+            self._reconsider(self.baseline(pick))
 
-    def _take_turns(self, final: Final) -> None:
+    def _reconsider(self, rival: Settings) -> None:
+        if self._final.readmit(self.space, self.measured, rival):
+            self._take_turns()
+
+    def _take_turns(self) -> None:
+        final = self._final
         while settings := final.next_turn():
             is_safe = self.space.is_safe(settings)
             final.add(settings, self.attempt(settings, _CONFIRM_WINDOW) if is_safe else None)
