@@ -6,6 +6,8 @@ Run it on a quiet machine. Every figure is a ratio or a time within this one run
 """
 
 import argparse
+import contextlib
+import io
 import json
 import os
 import statistics
@@ -94,7 +96,8 @@ def with_tpe(work):
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0))
-    study.optimize(lambda t: referee.measure(work.dataset, work.model, settings(t)), TPE_TRIALS)
+    with contextlib.redirect_stderr(io.StringIO()):  # trials that run out of memory say so
+        study.optimize(lambda t: referee.measure(work.dataset, work.model, settings(t)), TPE_TRIALS)
     return study.best_trial.user_attrs["settings"], None
 
 
@@ -118,6 +121,7 @@ class Pick:
     time_s: float
     rate: float = 0.0
     share: float = 0.0
+    spread: float = 0.0  # of the referee's own turns
 
 
 def timed(tuner, work):
@@ -145,16 +149,19 @@ def judge(work, picks, rounds):
         dict.fromkeys(map(canonical, [*work.grid, *filter(None, (p.settings for p in picks))]))
     )
     turns = [[take_turn(work, json.loads(one)) for one in entrants] for _ in range(rounds)]
-    rates = dict(zip(entrants, map(statistics.median, zip(*turns, strict=True)), strict=True))
+    rates = dict(zip(entrants, zip(*turns, strict=True), strict=True))
     for pick in picks:
-        pick.rate = rates[canonical(pick.settings)] if pick.settings else 0.0
-        pick.share = pick.rate / max(rates.values())
+        own = rates[canonical(pick.settings)] if pick.settings else [0.0]
+        pick.rate = statistics.median(own)
+        pick.share = pick.rate / max(map(statistics.median, rates.values()))
+        pick.spread = pick.rate and (max(own) - min(own)) / pick.rate
 
 
 def row(name, pick):
     if not pick.settings:
         return f"| {name} | {pick.tuner} | failed | | {pick.time_s:.0f} s | |"
     error = f"{pick.predicted / pick.rate - 1:+.1%}" if pick.predicted and pick.rate else ""
+    error += f" (turns differ by {pick.spread:.0%})" * bool(error)
     chosen = json.loads(canonical(pick.settings))
     queue = f"{chosen.get('num_workers', 0)}x{chosen.get('prefetch_factor') or 0}"
     shown = f"batch {chosen['batch_size']}, {queue}"
