@@ -113,6 +113,16 @@ def test_report_of_a_beginner_whose_workers_die_and_who_then_runs_out_of_memory(
     assert dltune(folder, "check").status == 0
 
 
+def test_a_faint_leak_in_the_step_is_made_plain_by_a_replay(tmp_path):
+    job = {"model": "variations:KeepsALittle", "max_memory": "2GiB", "epochs": 1000}
+    write_config(tmp_path, "rich_targets:SlowToRead", job, persistent_workers=True)
+
+    (finding,) = dltune(tmp_path, "check", "--json", env={"OMP_NUM_THREADS": "1"}).errors
+
+    assert finding["code"] == "growth" and "in the trainer" in finding["message"]
+    assert 350 < finding["epoch"] < 550
+
+
 def test_full_lists_every_bad_sample(tmp_path):
     write_config(tmp_path, "variations:ManyBadSamples")
 

@@ -15,7 +15,6 @@ from autotune.decide.final import Final, finalists
 from autotune.decide.growth import Projection, Readings, Trend, steady_slope
 from autotune.decide.ladder import Ladder
 from autotune.decide.rates import Estimate, Measurement
-from autotune.decide.selection import next_trial
 from autotune.decide.selection import deeper_queue, next_trial
 from autotune.decide.space import Space
 from autotune.evidence import Answer, Failure, TrialFault, Usage

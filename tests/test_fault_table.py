@@ -25,7 +25,7 @@ def no_workers(record):
 
 
 def at_most_one_worker(record):
-    return workers(record) <= 1
+    return workers(record) <= 1 and "multiprocessing_context" not in record["dataloader"]
 
 
 def one_worker_a_shard(record):

@@ -149,6 +149,18 @@ def _values(prints: Prints, field: str) -> list[int | None]:
     return [one.fields.get(field) for one in prints if one.rank == 0]
 
 
+def workers_overlap(delivered: Prints) -> bool:
+    """Whether a field that tells one worker's samples apart recurs in another worker's."""
+    streams = [s for (rank, _), s in _streams(delivered, seeded=False).items() if rank == 0]
+    for field in {field for stream in streams for field in stream[0].fields}:
+        each = [set(_values(stream, field)) for stream in streams]
+        apart = sum(map(len, each))
+        is_identity = apart >= _MOSTLY_DISTINCT * sum(map(len, streams))
+        if is_identity and apart - len(set().union(*each)) >= _MIN_SAMPLES:
+            return True
+    return False
+
+
 def lost_to_repeats(delivered: Prints, passes: Sequence[Prints]) -> int:
     """Return how many samples of a whole epoch of a stream gave way to copies of others.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Literal
@@ -24,6 +24,7 @@ _FLOORS = {
     "worker_files": 4,
     "device_bytes": 4 * MIB,
 }
+_FAINT_FLOORS = _FLOORS | {"trainer_bytes": MIB, "worker_bytes": 2 * MIB, "device_bytes": MIB}
 _SEGMENTS = 4
 _MIN_SEGMENTS = 3
 _SLOWED_SHARE, _MIN_TAIL_SHARE = 0.6, 0.1
@@ -82,16 +83,21 @@ class Readings:
     longer: list[Usage] = field(default_factory=list)  # the long epoch again, and beyond its end
     short_epoch_reads: int = 1
     long_epoch_reads: int = 1
+    floors: Mapping[str, int] = field(default_factory=_FLOORS.copy)
 
     def trends(self) -> list[Trend]:
         return [trend for resource in _FLOORS if (trend := self._trend(resource))]
 
+    def suspicions(self) -> list[Trend]:
+        """Also the rises too faint to report, which a replay may make plain."""
+        return replace(self, floors=_FAINT_FLOORS).trends()
+
     def _per_read(self, marks: Sequence[Usage], resource: str) -> float:
-        return steady_slope([(m.reads, getattr(m, resource)) for m in marks], _FLOORS[resource])
+        return steady_slope([(m.reads, getattr(m, resource)) for m in marks], self.floors[resource])
 
     def _trend(self, resource: str) -> Trend | None:
         ends = [(epoch, getattr(usage, resource)) for epoch, usage in self.epoch_ends.items()]
-        per_epoch = steady_slope(ends, _FLOORS[resource])
+        per_epoch = steady_slope(ends, self.floors[resource])
         fresh = self._per_read(self.fresh, resource)
         if repeated := self._per_read(self.repeated, resource):
             return Trend(resource, "leak", repeated)
@@ -131,7 +137,9 @@ class Readings:
     def _levelled_off(self, resource: str, fresh_slope: float) -> bool:
         """A buffer that filled during the short epochs shows as a rise early in the long one."""
         values = [getattr(mark, resource) for mark in self.fresh]
-        return not fresh_slope and len(values) > 2 and values[-1] - values[0] > _FLOORS[resource]
+        return (
+            not fresh_slope and len(values) > 2 and values[-1] - values[0] > self.floors[resource]
+        )
 
 
 @dataclass(frozen=True)

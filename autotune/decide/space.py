@@ -147,7 +147,8 @@ class Space:
         if self.job.start_method:
             is_default = self.job.start_method == self.model.default_start_method
             return [None if is_default else self.job.start_method]
-        fork_failed = self.start_method(self.base) == "fork" and "fork" in self.max_workers
+        forked, spawned = (self.max_workers.get(name, math.inf) for name in ("fork", "spawn"))
+        fork_failed = self.start_method(self.base) == "fork" and forked < spawned
         may_change = self.can_spawn and "multiprocessing_context" not in self.frozen_knobs
         return [usual, "spawn"] if fork_failed and may_change else [usual]
 

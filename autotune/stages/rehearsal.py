@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from autotune.board import Mode
+from autotune.decide import comparison
 from autotune.decide.diagnosis import PICKLE_REMEDY, diagnose_sample, uneven_streams
 from autotune.decide.faults import Fault, Origin
 from autotune.decide.growth import POINTS_FOR_A_TREND
@@ -30,6 +31,7 @@ _MAX_REFERENCE_S = 5.0
 _MARKS = 7
 _STEP_SHARE = 0.3
 _CACHE_FILLING_S = 40.0
+_WHOLE_STREAM_S, _SUSPECT_STREAM_S = 1.5, 30.0  # to read it without workers
 
 
 class Rehearsal:
@@ -279,7 +281,9 @@ class Rehearsal:
         if self._verdict.covering and self._verdict.stream_ended:
             max_s = 0.4 * self._bench.clock.left_s
             if not self._full:
-                max_s = min(max_s, max(self._left_s / 2, _REFERENCE_SHARE * self._allowance_s))
+                is_suspect = comparison.workers_overlap(self._census)
+                least_s = _SUSPECT_STREAM_S if is_suspect else _WHOLE_STREAM_S
+                max_s = min(max_s, max(self._left_s / 2, least_s))
             reads, epoch = self._verdict.covering.reads, self._covered_epoch
             faults = audit.whole_stream_faults(reads, self._census, epoch, max_s)
         if faults is None:

@@ -20,7 +20,7 @@ def leak_allowed_bytes(limits: Limits, used_bytes: int) -> float:
 
 def replay(verdict: Verdict, limits: Limits, plain: RunEpoch) -> RunEpoch | None:
     """The same samples for the same workers: a cache stays level, and a leak does not."""
-    trends, covering, settings = verdict.readings.trends(), verdict.covering, verdict.settings
+    trends, covering, settings = verdict.readings.suspicions(), verdict.covering, verdict.settings
     if not (trends and covering) or verdict.workload.is_stream:
         return None
     workers, last = max(1, settings.num_workers), verdict.readings.fresh[-1]

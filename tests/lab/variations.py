@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import mmap
 import multiprocessing
 import os
 import random
@@ -29,6 +30,19 @@ def linear():
 
 def batch_norm():
     return nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 10), nn.BatchNorm1d(10))
+
+
+class KeepsALittle(nn.Sequential):
+    """Leaks 3 MiB in an epoch of 512 samples, which is too little to tell from drift."""
+
+    def __init__(self):
+        super().__init__(*linear())
+        self.kept = []
+
+    def forward(self, inputs):
+        self.kept.append(mmap.mmap(-1, 6144 * len(inputs), mmap.MAP_PRIVATE))
+        self.kept[-1].write(bytes([1]) * len(self.kept[-1]))
+        return super().forward(inputs)
 
 
 # Healthy, though each looks like a fault
@@ -116,7 +130,9 @@ class ShufflingStream(IterableDataset):
         order = order[first::step]
         if self.when == "with-replacement":
             order = random.choices(range(512), k=len(order))
-        return map(sample, random.sample(order, len(order)))
+        for index in random.sample(order, len(order)):
+            time.sleep(0.005)
+            yield sample(index)
 
 
 class SharedArchive(Healthy):
