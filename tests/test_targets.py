@@ -15,6 +15,7 @@ def test_a_loader_subclass_keeps_its_sampler_collate_and_worker_init(tmp_path):
     assert result.record["dataloader"]["batch_size"] == 24
     assert result.record["dataloader"]["num_workers"] == 1
     assert result.record["coverage"]["samples_read"] == 256
+    assert not any("__iter__" in text for text in result.record["skipped_checks"])
 
 
 def test_workers_are_watched_behind_a_subclasses_generator(tmp_path):

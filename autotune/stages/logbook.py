@@ -82,7 +82,7 @@ class Logbook:
             self._note_device(bench)
             if name := bench.workload.bypassed_class:
                 self.skipped_checks.append(
-                    f"{name}.__iter__: it ignores the loader's settings, so trials used torch's own"
+                    f"{name}.__iter__: it cannot take a trial's settings, so torch's own was used"
                 )
             if script := bench.workload.script:
                 self.other_fields["loader_location"] = script.location

@@ -28,13 +28,17 @@ from autotune.trial.tracer import WorkerStart
 _SETTLE_S = 0.012  # long enough for an idle worker to pick up a waiting request
 
 
-class _Plan:
+class Plan:
     """The loader's sampler. It remembers what it has handed out and not yet seen delivered."""
 
-    def __init__(self) -> None:
+    def __init__(self, source: Source) -> None:
+        self._own_sampler = source.template._index_sampler
         self.batches: Iterable[Any] = ()
         self.pending: deque[Any] = deque()
         self.stopped = False
+
+    def __len__(self) -> int:
+        return len(self._own_sampler)  # a subclass's __iter__ may ask
 
     def __iter__(self) -> Iterator[Any]:
         for batch in self.batches:
@@ -49,7 +53,7 @@ class Feed:
         self.settings = settings
         self._source, self._board = source, board
         self._words = board.words(None)
-        self._plan = _Plan()
+        self._plan = Plan(source)
         start_worker = WorkerStart(board, source.template.worker_init_fn)
         self._loader = source.variant(settings, self._plan, start_worker)
         # A subclass's __iter__ may hide torch's iterator inside a generator.
@@ -72,11 +76,13 @@ class Feed:
         self._iterator = self._source.iterate(self._loader)
 
     def _adopt(self, get_iterator: Callable[[], Any]) -> Any:
-        self._torch_iterator = get_iterator()
+        made = get_iterator()
+        parts = (made, *getattr(made, "__dict__", {}).values())  # PyG wraps it once more
+        self._torch_iterator = next((one for one in parts if hasattr(one, "_workers")), None)
         self._workers = list(getattr(self._torch_iterator, "_workers", ()))
         for number, worker in enumerate(self._workers):  # one may hang before it can say so
             self._board.words(number)[PID] = worker.pid
-        return self._torch_iterator
+        return made
 
     def next(self) -> tuple[Any, int] | None:
         """Return a batch and the number of samples in it, or None at the end of the epoch."""

@@ -13,20 +13,22 @@ import stat
 import sys
 import time
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
+_DESCRIPTORS = Path("/dev/fd")
 _PAUSE_S = 0.002
 _MAX_PAUSES_PER_READ = 4
 
 
 def inherited_files() -> set[int]:
     """Return the descriptors of files that are open for reading, in a worker that just began."""
-    if sys.platform == "win32":
+    if sys.platform == "win32" or not _DESCRIPTORS.is_dir():
         return set()
     import fcntl
 
     found = set()
-    for descriptor in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
+    for descriptor in [int(path.name) for path in _DESCRIPTORS.iterdir()]:
         with contextlib.suppress(OSError):
             is_for_output = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_WRONLY | os.O_APPEND)
             if stat.S_ISREG(os.fstat(descriptor).st_mode) and not is_for_output:
@@ -39,7 +41,7 @@ def _seeks_in(function: Any, descriptors: Collection[int]) -> bool:
         return function is os.lseek
     try:
         return function.__self__.fileno() in descriptors
-    except (AttributeError, OSError, ValueError):
+    except Exception:  # not a real file
         return False
 
 

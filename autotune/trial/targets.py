@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from autotune.errors import UsageError
 from autotune.job import Job
 from autotune.settings import Settings
+from autotune.trial.feed import Plan
 from autotune.trial.source import Loader, Source
 from autotune.trial.user_code import blamed_on_user, build, call, resolve
 
@@ -52,11 +53,10 @@ def _heeds_its_settings(source: Source) -> bool:
     def refuse() -> NoReturn:
         raise _AskedForAnIterator
 
-    plan = source.template._index_sampler
-    loader = source.variant(source.own_settings() or Settings(None), plan, None)
+    loader = source.variant(source.own_settings() or Settings(None), Plan(source), None)
     vars(loader)["_get_iterator"] = refuse
     try:
-        with contextlib.suppress(Exception):  # a trial will meet it again, and name it
+        with contextlib.suppress(Exception):  # such as a look inside the sampler that we replace
             next(iter(loader))
     except _AskedForAnIterator:
         return True

@@ -1,6 +1,7 @@
 """Targets that bring their own loader, collate function or library."""
 
 import time
+from itertools import islice
 
 import torch
 from faults import Healthy, LeakPerSample, sample
@@ -9,7 +10,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, get_worker_info
 
 class TaggingLoader(DataLoader):
     def __iter__(self):
-        for batch in super().__iter__():
+        for batch in islice(super().__iter__(), len(self)):
             yield {"inputs": batch[0], "labels": batch[1], "from_subclass": True}
 
 
