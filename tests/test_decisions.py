@@ -105,6 +105,13 @@ def test_workers_far_slower_than_predicted_are_not_multiplied():
     assert next_trial(SPACE, [trial]).num_workers <= 10
 
 
+@pytest.mark.parametrize(("epochs", "most"), [(1, 4), (1000, 64)])
+def test_a_short_run_gets_few_spawned_workers(epochs, most):
+    model = replace(BIG_MACHINE, cpus=2, epoch_samples=20_000, default_start_method="spawn")
+    space = replace(SPACE, model=model, job=Job(epochs=epochs), limits=Limits())
+    assert max(settings.num_workers for settings in space.candidates()) == most
+
+
 @pytest.mark.parametrize(("capacity", "largest"), [(200, 180), (5, 4), (10_000, 1024)])
 def test_the_ladder_closes_in_on_a_limit_known_only_by_failure(capacity, largest):
     ladder = Ladder([2**power for power in range(1, 11)], True, None)

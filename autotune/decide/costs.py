@@ -159,10 +159,13 @@ class CostModel:
     def _restart_s(self, settings: Settings) -> float:
         if settings.persistent_workers:
             return 0.0
-        start_s = (
+        return self.start_s(settings)
+
+    def start_s(self, settings: Settings) -> float:
+        each_s = (
             _FORK_S if self.forks(settings) else _SPAWN_S / min(self.cpus, settings.num_workers)
         )
-        return self.samples.first_read_s + start_s * settings.num_workers
+        return self.samples.first_read_s + each_s * settings.num_workers
 
     def shm_bytes(self, settings: Settings) -> int:
         """With full queues: those, the batch in the step, and the one being handed over."""

@@ -84,6 +84,8 @@ class Reasons:
             return "workers would cost as much as they save"
         if pick.num_workers == model.shards:
             return f"one for each of the stream's {counted(pick.num_workers, 'shard')}"
+        if space.starts_too_slowly(more):
+            return "more would take too long to start"
         busy_cores = pick.num_workers * model.samples.cpu_s / model.samples.wall_s
         if busy_cores >= 0.8 * model.cpus:
             return f"enough to keep {model.cpus:g} CPU{'s' * (model.cpus != 1)} busy"

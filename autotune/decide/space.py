@@ -18,6 +18,7 @@ _USUAL_WORKERS = [*range(9), 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64, 80,
 _DEEPER_PREFETCH = (4, 8)
 _MIN_WORKER_LIMIT, _WORKERS_PER_CORE = 64, 4
 _HEADROOM = 0.9  # of /dev/shm and of the descriptor limit
+_MAX_START_SHARE = 0.1  # of the planned run
 _RETREAT = 0.75  # how far under a failed prediction the next one must be
 _MEMORY_RETREAT = 0.4  # a trial is ended at the limit, so nobody saw how far it would have gone
 
@@ -104,6 +105,7 @@ class Space:
 
     def _combinations(self) -> Iterator[Settings]:
         sizes: tuple[int | None, ...] = self.batch_sizes or (None,)
+        is_fixed = self.job.num_workers or "num_workers" in self.frozen_knobs
         for size, pin, context in product(sizes, self._pinning(), self._contexts()):
             start = replace(self.base, batch_size=size, pin_memory=pin)
             for workers in self._worker_counts(start):
@@ -112,7 +114,16 @@ class Space:
                     persistent_workers=self.is_persistent(),
                     multiprocessing_context=context,
                 )
-                yield from self._with_prefetch(settings)
+                if is_fixed or not self.starts_too_slowly(settings):
+                    yield from self._with_prefetch(settings)
+
+    def starts_too_slowly(self, settings: Settings) -> bool:
+        """Each worker that is not forked imports torch anew, which a short run cannot repay."""
+        model = self.model
+        if model.forks(settings) or settings.num_workers <= 2 * math.ceil(model.cpus):
+            return False
+        run_s = self.job.epochs * model.ranks * model.epoch_samples / model.samples_per_s(settings)
+        return model.start_s(settings) > _MAX_START_SHARE * run_s
 
     def _with_prefetch(self, settings: Settings) -> list[Settings]:
         if not settings.num_workers or "prefetch_factor" in self.frozen_knobs:
