@@ -103,7 +103,10 @@ class Check:
         usual = {"batch_size": size, "num_workers": workers, "pin_memory": True}
         changes = [{"num_workers": workers + 4}, {"prefetch_factor": 4}, {"batch_size": size // 2}]
         grid = [pick, {"batch_size": size}, *(usual | change for change in changes)]
-        own, alone, *others = self.plain("judged", 85, grid, "--seconds", 5)
+        grid += [usual | {"pin_memory": not pick["pin_memory"]}]
+        own, alone, *others = self.plain("judged", 95, grid, "--seconds", 5)
+        gain = own["samples_per_s"] / others[-1]["samples_per_s"]
+        self.row("Its rate over that with pin_memory reversed", f"{gain:.2f}", gain >= 0.97)
         share = own["samples_per_s"] / max(one["samples_per_s"] for one in (own, alone, *others))
         self.row("Its share of a grid's best (aim: 0.97)", f"{share:.2f}", share >= 0.97)
         for figure, ours, theirs, aim in (

@@ -38,7 +38,7 @@ def longest_of(context: Context, noted: Sequence[Lengths]) -> Longest | None:
 def survey(context: Context, model: CostModel) -> Longest | None:
     """Look the longest up, and if that bounds nothing, read lengths as fast as the host allows."""
     longest, setup = look_up(context), context.setup
-    if not longest or longest.is_bounded:
+    if not longest or longest.basis != "tail":
         return longest
     settings = _fastest_reader(context, model)
     readers = max(1, settings.num_workers)

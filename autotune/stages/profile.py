@@ -136,6 +136,7 @@ class _Profile:
                 race.measure_baseline(race.baseline(pick))
                 if race.winner() != pick:  # the baseline was faster than predicted
                     race.run(min(budget.left_s, expected_s))
+        race.give_own_settings_their_run()
         pick = race.winner()
         if pick is None and (candidates := race.space.candidates()):
             race.run_trial(max(candidates, key=race.space.model.samples_per_s))

@@ -11,7 +11,7 @@ from autotune.stages.probe import Probe
 from autotune.stages.trials import Trials, Window, retry_without_workers
 from autotune.tune import estimates, threads
 from autotune.tune.estimates import Measurement
-from autotune.tune.pooling import Pool
+from autotune.tune.pooling import BUSY_CPU_SHARE, Pool
 from autotune.tune.selection import Standings
 from autotune.tune.space import Space
 from autotune.tune.study import Study, Trial
@@ -26,6 +26,9 @@ _PRUNE_SHARE = 0.6  # of the best rate so far
 _CONTENDER_SHARE = 0.7  # of the best prediction
 _NEGLIGIBLE_RESTART_SHARE = 0.005  # of an epoch
 _SHARD_COUNT_S = 1.0
+_SLOW_LOAD_S = 1.0  # for a batch
+_NEARBY = 1.2  # times as many workers
+_DISAPPOINTING = 0.9  # of the predicted rate
 
 
 class Race:
@@ -54,18 +57,19 @@ class Race:
         self._tried_thread_caps = False
         self._pooled: list[Measurement] = []
         self._pooled_count = 0
+        self._scouted_s: dict[int, float] = {}  # a sample's time, by the number of workers
         study.judge_by(self._standings)
 
     def _without_luck(self, trials: list[Trial]) -> list[Measurement]:
         """Return the trials' measurements, and correct the cost model by their pooled times."""
         found = [trial.measurement for trial in trials if trial.measurement]
-        if len(found) == self._pooled_count:
+        if len(found) + len(self._scouted_s) == self._pooled_count:
             return self._pooled
-        self._pooled_count = len(found)
+        self._pooled_count = len(found) + len(self._scouted_s)
         quiet = {one.settings for one in found if not one.is_disturbed}
         found = [one for one in found if not (one.is_disturbed and one.settings in quiet)]
         pool = Pool(replace(self._probe.model, shards=self.space.model.shards), found)
-        self.space = replace(self.space, model=pool.corrected(self.space.model))
+        self.space = replace(self.space, model=pool.corrected(self.space.model, self._scouted_s))
         self._pooled = list(map(pool.without_luck, found))
         return self._pooled
 
@@ -159,13 +163,45 @@ class Race:
         """Measure what the study proposes, until nothing could change the answer."""
         for earlier in self.measured:  # of an interrupted search
             self._try_thread_caps(earlier)
-        for _ in range(_MAX_TRIALS):
-            if not (settings := self._study.ask()):
-                return
+        trials_left = _MAX_TRIALS
+        while trials_left and (settings := self._study.ask()):
+            if self._needs_scouting(settings) and not self._survives_scouting(settings):
+                continue
+            trials_left -= 1
             is_rerun = any(one.settings == settings for one in self.measured)
             self._context.log.begin("confirm" if is_rerun else "search", expected_left_s)
             if measured := self.run_trial(settings, _RERUN_WINDOW if is_rerun else _FIRST_WINDOW):
                 self._try_thread_caps(measured)
+
+    def _needs_scouting(self, settings: Settings) -> bool:
+        """Whether a trial would take minutes if storage thrashed, as none has yet ruled out."""
+        model, workers, samples = self.space.model, settings.num_workers, self.space.model.samples
+        waits = workers * samples.cpu_s / samples.wall_s < BUSY_CPU_SHARE * model.cpus
+        is_slow = workers > 1 and model.load_s(settings, workers) > _SLOW_LOAD_S
+        known = {*self._scouted_s, *(one.settings.num_workers for one in self.measured)}
+        is_known = any(
+            workers <= _NEARBY * count
+            and (count <= _NEARBY * workers or model.slowdown(max(1, count)) < _NEARBY)
+            for count in known
+        )
+        workload = self._context.setup.workload
+        can_thin = workload.can_replay and workload.forms_batches and model.forks(settings)
+        return waits and is_slow and can_thin and not is_known
+
+    def _survives_scouting(self, settings: Settings) -> bool:
+        promised = self.space.model.samples_per_s(settings)
+        try:
+            self._scouted_s[settings.num_workers] = self.trials.scout(settings) or 0.0
+        except TrialFailed as failed:
+            self.learn(failed.finding, settings)
+            return False
+        self._without_luck(self._study.trials())
+        return self.space.model.samples_per_s(settings) > _DISAPPOINTING * promised
+
+    def give_own_settings_their_run(self) -> None:
+        """Measure them if the search ended first: they are never replaced on a guess."""
+        if own := self._standings(self._study.trials()).own_if_due():
+            self.run_trial(own)
 
     def _try_thread_caps(self, free: Measurement) -> None:
         if self._tried_thread_caps:

@@ -31,6 +31,7 @@ _TREND_OVERRUN = 4  # how many times their share epoch starts may take, to show 
 _MAX_REFERENCE_S = 5.0
 _STEP_SHARE = 0.3
 _THINNED_BATCH_S, _WORTH_THINNING = 0.3, 0.5
+_LONG_EPOCH_READS = 2  # times those of a short one, since copies take time from reading
 _CACHE_FILLING_S = 40.0
 _WHOLE_STREAM_S, _SUSPECT_STREAM_S = 1.5, 30.0  # to read it without workers
 
@@ -190,6 +191,7 @@ class Rehearsal:
     def _whole_epoch(self) -> Order:
         """Thin it too, unless shapes vary: a batch of fewer samples would then be smaller."""
         batches, reads = self._epoch_batches(), self._reads_per_batch
+        reads = reads and min(_LONG_EPOCH_READS * reads, self._settings.batch_size or reads)
         if (
             not (batches and reads and self._workload.length)
             or self._full
@@ -289,6 +291,7 @@ class Rehearsal:
             seen.covered, answer = step_on(context, longest.as_seen(), size)
             seen.findings.append(failed.finding.but(severity="warning"))
         seen.device_peaks += answer.replies
+        seen.peak = seen.peak.highest(answer.peak)
 
     def _check_data(self, long_epoch: int, noted: list[Fingerprint]) -> None:
         if not self._noted:

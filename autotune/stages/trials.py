@@ -1,5 +1,6 @@
 """Measuring one choice of settings, and finding out whether a failure needs workers."""
 
+import statistics
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,13 +11,14 @@ from autotune.stages.context import Context
 from autotune.tune import estimates
 from autotune.tune.estimates import Measurement
 from autotune.wire.replies import Timing
-from autotune.wire.requests import Measure, Order, RunEpoch
+from autotune.wire.requests import Measure, Order, ReplyT, Request, RunEpoch
 from autotune.wire.settings import Settings
 
 _RETRIES, _RETRY_S = 50, 1.0  # a random augmentation may fail only now and then
 _SEARCH_FOR_FAULT_S, _SEARCH_FOR_KERNEL_S = 20.0, 60.0
 _RETAKES = 2  # in a whole command: a neighbour that stays cannot be waited out
 _MAX_LOADS = 256
+_SCOUTING_S = 0.4
 _WORKER_ONLY_REMEDY = (
     "Look for a handle that workers share, CUDA used after a fork, or more workers than shards."
 )
@@ -64,7 +66,21 @@ class Trials:
             self._retakes_left -= 1
             log.doing(f"{settings}, again: other programs took the CPUs")
 
-    def _run_with_retry(self, request: Measure) -> Answer[Timing]:
+    def scout(self, settings: Settings) -> float | None:
+        """Return how long a sample takes while all the workers read, without making a batch."""
+        self._context.log.doing(f"timing reads in {settings.num_workers} workers")
+        order = Order(self._position, settings.num_workers, read_s_per_batch=_SCOUTING_S)
+        self._position += settings.num_workers * (settings.batch_size or 1)
+        try:
+            answer = self._run_with_retry(RunEpoch(settings, 1, order, without_steps=True))
+        except TrialFailed as failed:
+            self._context.log.add_trial(settings, failed.finding)
+            raise
+        # Take the median: a rare slow read delays one worker, and thrashing delays them all.
+        times_s = [load.wall_s / load.samples for load in answer.loads]
+        return statistics.median(times_s) if times_s else None
+
+    def _run_with_retry(self, request: Request[ReplyT]) -> Answer[ReplyT]:
         try:
             return self._context.runner.run(request)
         except TrialFailed as failed:

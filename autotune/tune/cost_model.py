@@ -22,7 +22,7 @@ ONE_THREAD = ("OMP_NUM_THREADS", "1")
 _BEST_CASE_CPU_SHARE = 0.85  # of the CPU time that the probe measured
 FORKED_WORKER_BYTES, SPAWNED_WORKER_BYTES = 16 * MIB, 350 * MIB
 _SLOWER_STORAGE = 0.2
-_SATURATED_STORAGE = 1.5  # times as long as a read takes alone
+SATURATED_STORAGE = 1.5  # times as long as a read takes alone
 _THRASHING = 1.5  # the highest power of the number of readers that a read's time grows with
 _BELL = [NormalDist().inv_cdf((n + 0.5) / 32) for n in range(32)]
 _BASE_FILES, _FILES_PER_WORKER = 32, 4
@@ -176,12 +176,15 @@ class CostModel:
         if has_threads and workers + step_cpu_s / step_s > self.cpus:
             # A step's threads wait for each other whenever a worker takes one's core.
             cpu_s += _CONTENTION * min(step_cpu_s, size * self.samples.cpu_s)
-        load_s = size * self.samples.wall_s * self._slowdown(workers) + send_s
+        load_s = self.load_s(settings, workers) + send_s
         demand_s = max(trainer_s, cpu_s / self.cpus)
         period_s = self.replayed_period_s(settings, int(workers), load_s, demand_s)
         return period_s * (1 + _CROWDING_PER_WORKER_PER_CORE * settings.num_workers / self.cpus)
 
-    def _slowdown(self, workers: float) -> float:
+    def load_s(self, settings: Settings, workers: float) -> float:
+        return self.batch_samples(settings) * self.samples.wall_s * self.slowdown(workers)
+
+    def slowdown(self, workers: float) -> float:
         """Return how much longer a read takes among so many, as when storage is at its limit.
 
         Take the best case on both sides of what was measured, so that it will be tried.
@@ -194,7 +197,7 @@ class CostModel:
             return max(min(slowdown, worse), worse * float((workers / more) ** _THRASHING))
         fewer, better = next((one for one in lower[::-1] if one[0] < count), (count / 2, slowdown))
         power = math.log(slowdown / better) / math.log(count / fewer)
-        power = max(power, float(slowdown >= _SATURATED_STORAGE))  # where more readers only queue
+        power = max(power, float(slowdown >= SATURATED_STORAGE))  # where more readers only queue
         return slowdown * float((workers / count) ** power)
 
     def replayed_period_s(

@@ -10,8 +10,8 @@ import numpy as np
 from autotune.tune.estimates import ASSUMED_EPOCH_SAMPLES
 from autotune.wire.replies import Lengths
 
-# How the longest length is known. Only the first three bound it.
-Basis = Literal["all", "column", "cut", "tail", "seen"]
+# How the longest length is known. Only the first two bound it.
+Basis = Literal["all", "column", "rough column", "cut", "tail", "seen"]
 
 _MIN_AT_CUT = 10  # samples of exactly the greatest length
 _MIN_TAIL, _TAIL_SHARE = 8, 0.25
@@ -36,14 +36,16 @@ class Longest:
 
     @property
     def is_bounded(self) -> bool:
-        return self.basis not in ("tail", "seen")
+        return self.basis in ("all", "column")
 
     @property
     def is_predicted(self) -> bool:
         return self.lengths != self.seen
 
     def as_seen(self) -> "Longest":
-        return replace(self, lengths=self.seen, basis=self.basis if self.is_bounded else "seen")
+        return replace(
+            self, lengths=self.seen, basis="seen" if self.basis == "tail" else self.basis
+        )
 
     def covers(self, other: "Longest") -> bool:
         return all(length <= self.lengths.get(axis, 0) for axis, length in other.seen.items())
@@ -53,6 +55,7 @@ class Longest:
         return {
             "all": f"the longest of all {self.samples_read:,}",
             "column": f"the longest, going by {self.column}",
+            "rough column": f"the longest of those that {self.column} ranks highest",
             "cut": f"where many of the {read} are cut off",
             "tail": f"predicted from the {read}, whose longest has {self.seen[self.axis]:,}",
             "seen": f"the longest of the {read}",
@@ -79,7 +82,7 @@ def find_longest(noted: Sequence[Lengths], dataset_samples: int | None) -> Longe
         if dataset_samples and len(once) >= dataset_samples:
             bases[axis] = "all"
         elif column and np.corrcoef(found, varying[main])[0, 1] > 0.95:
-            bases[axis] = "column"
+            bases[axis] = "rough column" if any(one.is_rough for one in noted) else "column"
         elif np.sum(found[once] == lengths[axis]) >= _MIN_AT_CUT:
             bases[axis] = "cut"
         else:

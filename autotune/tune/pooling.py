@@ -4,16 +4,17 @@ Whether a short window meets the rare slow reads is luck. Together the trials me
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from autotune.tune import queues
-from autotune.tune.cost_model import CostModel
+from autotune.tune.cost_model import SATURATED_STORAGE, CostModel
 from autotune.tune.estimates import MIN_RELATIVE_ERROR, Measurement, Measurements
 
 _MIN_LOADS, _MAX_DEVIATIONS = 16, 512
-_BUSY_CPU_SHARE = 0.7  # above this, load times say how the cores were shared, not what data costs
+BUSY_CPU_SHARE = 0.7  # above this, load times say how the cores were shared, not what data costs
 _SAME_LEVEL_ERRORS, _SAME_LEVEL_SHARE = 2.5, 0.05
 _REPLAY_ERROR = 0.015  # for what the replay leaves out
 _HEAD_START_LUCK = 0.3
@@ -53,7 +54,7 @@ class Pool:
     def _is_usable(self, one: Measurement) -> bool:
         model = self._probed
         cpu_share = one.samples_per_s / model.ranks * model.samples.cpu_s / model.cpus
-        is_quiet = cpu_share < _BUSY_CPU_SHARE and not one.is_disturbed
+        is_quiet = cpu_share < BUSY_CPU_SHARE and not one.is_disturbed
         return len(one.loads) > 1 and is_quiet and one.settings.num_workers > 0
 
     def _error(self, level: _Level) -> float:
@@ -70,8 +71,11 @@ class Pool:
         samples = sum(one.samples for one in alike)
         return _Level(samples, sum(one.samples * one.mean_s for one in alike) / samples)
 
-    def corrected(self, model: CostModel) -> CostModel:
-        """Return the model with the trials' load times, and their steps' if those were faster."""
+    def corrected(self, model: CostModel, scouted_s: Mapping[int, float]) -> CostModel:
+        """Return the model with the trials' load times, and their steps' if those were faster.
+
+        ``scouted_s`` gives a sample's time by the number of workers, where no trial has run.
+        """
         fastest = min(self._levels, key=lambda one: math.log(one.mean_s) + 2 * self._error(one))
         wall_s, probed = self._pooled_with(fastest).mean_s, self._probed
         samples = replace(probed.samples, wall_s=wall_s, cpu_s=min(wall_s, probed.samples.cpu_s))
@@ -87,12 +91,13 @@ class Pool:
             replace(step, step_s=scale * step.step_s, cpu_s=scale * step.cpu_s)
             for step in probed.steps
         )
-        slowdowns = {
+        slowdowns = {n: s / wall_s for n, s in scouted_s.items() if s > SATURATED_STORAGE * wall_s}
+        slowdowns |= {
             one.settings.num_workers: max(1.0, self._pooled_with(_level(one)).mean_s / wall_s)
-            for one in sorted(self._usable, key=lambda one: one.settings.num_workers)
+            for one in self._usable
         }
-        model = replace(model, deviations=self._deviations, slowdowns=tuple(slowdowns.items()))
-        return replace(model, samples=samples, steps=steps)
+        model = replace(model, slowdowns=tuple(sorted(slowdowns.items())))
+        return replace(model, samples=samples, steps=steps, deviations=self._deviations)
 
     def without_luck(self, one: Measurement) -> Measurement:
         """Move a rate toward a replay of its own step and the pooled loads, if that is surer."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import islice
 
+from autotune.tune.cost_model import SATURATED_STORAGE
 from autotune.tune.estimates import Measurement, Measurements, pooled
 from autotune.tune.space import Space
 from autotune.tune.surrogate import beliefs
@@ -99,12 +100,17 @@ class Standings:
         # Run num_workers=0 last: workers forked later would inherit its caches and open files.
         return min(due, key=lambda settings: not settings.num_workers, default=None)
 
+    def own_if_due(self) -> Settings | None:
+        """Return the user's own settings if they have neither run nor clearly lost."""
+        if not self._own or self._own in self.runs:
+            return None
+        means = self._means.values() or [belief.mean for belief in self._beliefs.values()]
+        return self._own if self._hope(self._own) > max(means) + _CLEARLY_LOST else None
+
     def _entrants(self) -> Iterator[Settings]:
         best = max(self._means.values(), default=-math.inf)
         hopes = {settings: self._hope(settings) for settings in self._untried}
-        means = self._means.values() or [belief.mean for belief in self._beliefs.values()]
-        if self._own in hopes and self._own and hopes[self._own] > max(means) + _CLEARLY_LOST:
-            yield self._own
+        yield from filter(None, [self.own_if_due()])
         promising = {}
         for settings, hope in hopes.items():
             likely = min(hope, self._beliefs[settings].mean)
@@ -131,26 +137,23 @@ class Standings:
         is_alike &= not one.is_disturbed or self._is_crowded
         if not (is_alike and 0 < tried.num_workers <= settings.num_workers):
             return math.inf
-        if self._cpu_load(tried) >= _SATURATED:  # and none of it, once the CPUs are all busy
+        if self._is_saturated(tried):  # and none of it, once the CPUs or the storage are
             gain = model.samples_per_s(settings) / model.samples_per_s(tried)
             return one.samples_per_s * gain * (1 + TIE)
         scale = model.attainable_samples_per_s(settings) / model.attainable_samples_per_s(tried)
         fed_share = max(1e-3, 1 - one.starved_share)
         return one.samples_per_s * (1 + one.relative_error) / fed_share * scale
 
-    def _cpu_load(self, settings: Settings) -> float:
-        """Return the CPUs that the workers take when busy, over the CPUs that there are."""
-        model = self._space.model
-        return settings.num_workers * model.samples.cpu_s / model.samples.wall_s / model.cpus
+    def _is_saturated(self, settings: Settings) -> bool:
+        """Whether these workers, when busy, take all of the CPUs or all that storage gives."""
+        model, workers = self._space.model, settings.num_workers
+        cpu_load = workers * model.samples.cpu_s / model.samples.wall_s / model.cpus
+        return cpu_load >= _SATURATED or model.slowdown(workers) >= SATURATED_STORAGE
 
     def _relief(self, winner: Settings) -> Iterator[Settings]:
         """Yield more workers, whatever was predicted, while the model starves and CPUs idle."""
         starved_share = min(one.starved_share for one in self.runs[winner])
-        if (
-            not winner.num_workers
-            or starved_share < _STARVED
-            or self._cpu_load(winner) >= _SATURATED
-        ):
+        if not winner.num_workers or starved_share < _STARVED or self._is_saturated(winner):
             return
         more = [
             settings

@@ -128,6 +128,7 @@ class Lengths:
     indices: tuple[int | None, ...]  # None in a stream
     by_axis: dict[str, list[int]]
     column: str | None = None  # a list in the dataset by which the longest were among these
+    is_rough: bool = False  # that list ranks too roughly to rule out a longer sample
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from running import dltune, write_config
 
 from autotune.inside import lengths
-from autotune.inside.driver.length_columns import _best_column
+from autotune.inside.driver.length_columns import _best_column, _read_longest
 
 Pair = namedtuple("Pair", "wave label")
 SIZES = np.random.default_rng(0).integers(10, 500, 64).tolist()
@@ -67,6 +67,18 @@ def test_only_a_list_that_ranks_the_samples_by_length_is_taken_for_their_lengths
 
     assert (found and found[0]) == name
     assert not found or max(range(64), key=found[1]) == np.argmax(SIZES)
+
+
+@pytest.mark.parametrize(("spread", "is_proof"), [(0.3, True), (0.001, False)])
+def test_a_list_is_proof_only_if_it_spreads_wider_than_its_errors(spread, is_proof):
+    rng = np.random.default_rng(1)
+    column = np.sort(rng.lognormal(6, spread, 100_000))[::-1]
+    true = (column * rng.lognormal(0, 0.05, len(column))).astype(int)
+    seen = {-1: {":0": 100}, -2: {":0": 200}}
+
+    found = _read_longest(dict(enumerate(column[:1000])), lambda n: np.ones(true[n]), seen)
+
+    assert found == is_proof
 
 
 def test_a_check_fails_a_batch_size_that_the_longest_of_many_samples_would_end(tmp_path):

@@ -338,7 +338,13 @@ class FakeRunner:
             device_bytes=self._device_bytes(sizes[0], longest),
         )
         prints = self._fingerprints(request) if request.mode is Mode.FINGERPRINT else []
-        return Answer([report], readings, peak, prints, [bad] if bad else [], lengths=lengths)
+        loads = []
+        if in_time:  # every worker is busy, as no step holds them up
+            load_s = world.busy_load_s(thinned, workers := max(1, world.readers(settings)))
+            loads = [
+                Load(thinned, one) for one in world.loads(self._draws, thinned, load_s, workers)
+            ]
+        return Answer([report], readings, peak, prints, [bad] if bad else [], loads, lengths)
 
     def _bad_sample(self, request, samples):
         """The samples are read in the order of their indices."""

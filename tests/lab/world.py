@@ -203,14 +203,14 @@ class World:
         busy, slowdown = float(workers), 1 if settings.env else self.thread_pool_slowdown
         rounds = max(400 // workers, SIMULATED_ROUNDS) * (8 if stalls_s else 1)
         for _ in range(6):  # the number of busy workers, and their speed, depend on each other
-            load_s = self._load_s(size, busy) * slowdown
+            load_s = self.busy_load_s(size, busy) * slowdown
             loads = self.loads(np.random.default_rng(self.seed), size, load_s, rounds * workers)
             loads *= (load_s + stalls_s) / loads.mean()
             done_at = [done for done, _ in self.queue(settings, loads.tolist(), step_s)]
             warm = rounds // 6 * workers
             period_s = (done_at[-1] - done_at[warm - 1]) / (len(done_at) - warm)
             busy = (busy + min(workers, load_s / period_s)) / 2
-            if self._load_s(size, busy) * slowdown > 0.995 * load_s:
+            if self.busy_load_s(size, busy) * slowdown > 0.995 * load_s:
                 break
         return max(period_s, step_s), load_s
 
@@ -219,7 +219,7 @@ class World:
         usual = load_s * rng.lognormal(-(self.batch_spread**2) / 2, self.batch_spread, count)
         return usual + self.stall_s * rng.binomial(size, 1 / self.stall_every, count)
 
-    def _load_s(self, size, busy):
+    def busy_load_s(self, size, busy):
         cpu_share = self.cpu_s / (self.cpu_s + self.wait_s)
         cpu_bound_s = busy * self.cpu_s / (self.cores - 0.5) * max(1.0, busy / self.cores) ** 0.05
         thrashing = (
@@ -273,7 +273,7 @@ class World:
                 not one.pin_memory,
             ),
         ):
-            load_s = self._load_s(one.batch_size, 1) / max(1, one.num_workers)
+            load_s = self.busy_load_s(one.batch_size, 1) / max(1, one.num_workers)
             could_win = one.batch_size / max(self.trainer_s(one), load_s) > 1.003 * best
             if could_win and self.fits(one):
                 best = max(best, self.samples_per_s(one))

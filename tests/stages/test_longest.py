@@ -42,17 +42,19 @@ def test_a_tail_that_cannot_be_bounded_is_predicted_and_named_beside_the_verdict
 
 
 @pytest.mark.parametrize(
-    ("world", "says"),
+    ("world", "says", "is_bounded"),
     [
-        (World.with_lengths(TRUNCATED, samples=3_000_000), "cut off"),
-        (World.with_lengths(0, samples=5000), "all 5,000"),
+        (World.with_lengths(TRUNCATED, samples=3_000_000), "cut off", False),
+        (World.with_lengths(0, samples=5000), "all 5,000", True),
     ],
 )
-def test_a_cut_or_a_whole_read_bounds_the_length(world, says):
+def test_a_cut_or_a_whole_read_costs_no_batch_size_and_only_the_read_is_proof(
+    world, says, is_bounded
+):
     record = tune(world)
 
-    assert record.coverage.longest_is_bounded and says in wording.longest(record)
-    assert 50 <= record.dataloader["batch_size"] <= 54
+    assert says in wording.longest(record) and 50 <= record.dataloader["batch_size"] <= 54
+    assert ("not ruled out" not in wording.verdict(record)) == is_bounded
 
 
 def test_fixed_shapes_are_never_stretched():

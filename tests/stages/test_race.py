@@ -165,6 +165,27 @@ def test_own_settings_get_their_run_once_the_predicted_ones_disappoint():
 
     record = tune(world)
 
-    assert record.trials[0].dataloader["num_workers"] > 16
-    assert record.trials[1].dataloader == own.dataloader()
+    assert own.dataloader() in [trial.dataloader for trial in record.trials]
     assert world.samples_per_s(pick_of(record)) >= world.samples_per_s(own)
+
+
+@pytest.mark.parametrize("thrashes", [True, False])
+def test_dozens_of_workers_get_a_trial_only_if_a_brief_read_shows_that_storage_bears_them(thrashes):
+    world = World(wait_s=0.016, cpu_s=0.001, fixed_batch=256, samples=1_000_000)
+    world = replace(world, readers_before_thrashing=4 if thrashes else math.inf, thrash_power=1.2)
+
+    record = tune(world)
+
+    assert (record.trials[0].dataloader["num_workers"] > 24) != thrashes
+    assert share(world, record) >= 0.95 and record.duration_s < 150
+
+
+def test_own_settings_run_even_if_the_search_has_used_its_time():
+    own = Settings(32, pin_memory=True).but(num_workers=16, persistent_workers=True)
+    context = context_for(World(own_settings=own)).started()
+    race = Race(context, probe(context), Study())
+    race.run_trial(own.but(num_workers=6))
+
+    race.give_own_settings_their_run()
+
+    assert race.winner() == own

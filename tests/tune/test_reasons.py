@@ -72,3 +72,20 @@ def test_a_replayed_rate_is_not_called_measured():
     found = reasons(PICK, Measurement(RIVALS["num_workers"], 800, 0.01, is_replayed=True))
 
     assert found["num_workers"] == "more workers: tried, and predicted 20% slower"
+
+
+@pytest.mark.parametrize(
+    ("persists", "restart_share", "says"),
+    [
+        (False, None, "not tried, predicted"),
+        (False, 0.001, "measured under 0.5%"),
+        (True, 0.01, "measured to save 10 s an epoch"),
+    ],
+)
+def test_persistence_is_explained_by_the_measured_cost_of_a_restart(persists, restart_share, says):
+    twin = Measurement(PICK.but(persistent_workers=True), 1000, restart_share=restart_share)
+    pick, measured = PICK.but(persistent_workers=persists), [twin] if restart_share else []
+
+    found = Reasons(SPACE, pick, Estimate(1000, 0.01), measured, None).all()
+
+    assert says in found["persistent_workers"]

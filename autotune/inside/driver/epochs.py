@@ -29,7 +29,7 @@ class Epoch:
     def run(self) -> Steps[EpochReport]:
         driver, loader, request = self._driver, self._loader, self._request
         loader.set_epoch(request.epoch - 1)
-        loader.set_notes(lengths=True)
+        loader.set_notes(loads=bool(request.order.read_s_per_batch), lengths=True)
         loader.begin_epoch(request.order, request.mode)
         while item := self._next():
             yield from self._consume(*item)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from itertools import islice
@@ -23,7 +24,9 @@ Column = Callable[[int], float]  # a number for each index, which may rise with 
 
 _MIN_READS, _MAX_READS = 16, 200
 _MIN_CORRELATION = 0.95
-_CANDIDATES = 24  # a column may rank the longest only roughly, as characters do tokens
+# A column may rank the longest only roughly, as characters do tokens.
+_MIN_CANDIDATES, _MAX_CANDIDATES, _CANDIDATES_S = 24, 1000, 5.0
+_ROUNDING = 1.02
 _MAX_DEPTH = 3
 _SCAN_S = 10.0
 
@@ -40,19 +43,43 @@ def look_up_lengths(driver: Driver, request: LookUpLengths) -> Lengths:
             break
     if not loader.can_replay:
         return lengths.tabulate(list(seen.values()), ())
-    count, name = length_of(loader.dataset) or 0, None
+    count, name, is_rough = length_of(loader.dataset) or 0, None, False
     if found := _best_column(loader.dataset, count, lengths.tabulate([*seen.values()], [*seen])):
         # A sampler with a list of indices, as of a training split, never draws the others.
         drawn = getattr(loader.template.sampler, "indices", range(count))
-        longest = _largest(found[1], drawn, driver)
-        seen |= {index: lengths.of_sample(read(index)) for index in longest}
-        name = found[0] if longest else None
-    return dataclasses.replace(lengths.tabulate([*seen.values()], [*seen]), column=name)
+        if ranked := _largest(found[1], drawn, driver):
+            name, is_rough = found[0], not _read_longest(ranked, read, seen)
+    table = lengths.tabulate([*seen.values()], [*seen])
+    return dataclasses.replace(table, column=name, is_rough=is_rough)
+
+
+def _most_varying(table: Lengths) -> str:
+    return max(table.by_axis, key=lambda axis: np.ptp(table.by_axis[axis]), default="")
+
+
+def _read_longest(
+    ranked: dict[int, float], read: Callable[[int], Any], seen: dict[Any, dict[str, int]]
+) -> bool:
+    """Add samples to ``seen``, from the top. Return whether the rest are too far down to matter."""
+    axis = _most_varying(lengths.tabulate([*seen.values()], ()))
+    deadline, found, ratios = time.perf_counter() + _CANDIDATES_S, list[int](), list[float]()
+    for index, value in ranked.items():
+        if len(found) >= _MIN_CANDIDATES:
+            # Allow an unread sample to stray twice as far from the list as any that was read.
+            plausible = value * max(ratios) ** 2 / max(1e-9, statistics.median(ratios))
+            if plausible <= _ROUNDING * max(found) or min(found) == max(found):
+                return True
+            if time.perf_counter() > deadline:
+                return False
+        seen[index] = lengths.of_sample(read(index))
+        found.append(seen[index].get(axis, 0))
+        ratios.append(found[-1] / value if value > 0 else 0.0)
+    return len(ranked) < _MAX_CANDIDATES
 
 
 def _best_column(dataset: Any, count: int, sample: Lengths) -> tuple[str, Column] | None:
     """Return the column that ranks the samples as their most varying axis does, if one does."""
-    seen = max(sample.by_axis.values(), key=lambda sizes: max(sizes) - min(sizes), default=[])
+    seen = sample.by_axis.get(_most_varying(sample), [])
     if len(set(seen)) < _MIN_READS // 2:
         return None
     best, found = _MIN_CORRELATION, None
@@ -127,8 +154,8 @@ def _file_bytes(path: str | Path) -> int:
     return Path(path).stat().st_size
 
 
-def _largest(column: Column, indices: Sequence[int], driver: Driver) -> list[int]:
-    """Return the indices with the column's largest values, or none if it is too slow to read."""
+def _largest(column: Column, indices: Sequence[int], driver: Driver) -> dict[int, float]:
+    """Return the column's largest values by index, falling, or none if it is too slow to read."""
     values, started = np.zeros(len(indices)), time.perf_counter()
     for done, index in enumerate(indices):
         with contextlib.suppress(OSError, TypeError, ValueError, LookupError):
@@ -136,5 +163,6 @@ def _largest(column: Column, indices: Sequence[int], driver: Driver) -> list[int
         if done and done % 4096 == 0:
             driver.link.heartbeat.progress += 1
             if (time.perf_counter() - started) * len(indices) / done > _SCAN_S:
-                return []
-    return [int(indices[place]) for place in np.argsort(np.nan_to_num(values))[-_CANDIDATES:]]
+                return {}
+    places = np.argsort(-np.nan_to_num(values))[:_MAX_CANDIDATES]
+    return {int(indices[place]): float(values[place]) for place in places}

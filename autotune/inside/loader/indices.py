@@ -93,7 +93,7 @@ class IndexSource:
             read = self._long_epoch[self._first_thinned(workers) :][: order.batches]
             # Repeat whole rounds, so that each batch goes to the worker that read it before.
             planned = read[: len(read) - len(read) % workers] or read
-        elif order.mirrored_rounds or order.short_tail:
+        elif order.mirrored_rounds or order.short_tail or order.read_s_per_batch:
             planned = self._replay(order, batch_size, workers, short_size)
             if (order.reads_per_batch or order.read_s_per_batch) and not self.whole_batches:
                 reads, max_s = order.reads_per_batch, order.read_s_per_batch
