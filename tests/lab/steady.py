@@ -39,7 +39,8 @@ def _train(dataset_spec: str, model_spec: str, settings: Settings, seconds: floa
         if step == 2 * one_round:
             start, samples = time.perf_counter(), 0
         elif start and step % one_round == 0 and time.perf_counter() - start > seconds:
-            break
+            # Not `break`: leaving the loop first waits seconds for workers that do not persist.
+            return samples / (time.perf_counter() - start)
     return samples / (time.perf_counter() - start)
 
 
