@@ -103,11 +103,18 @@ def thinned(fault, codes, pick, severity, **loader):
     return Row("variations:SlowToFeed", codes, pick, severity, loader=loader, job=job)
 
 
+def sample(name, how, *arguments, job=None, **rest):
+    return Row(
+        f"sample_faults:{name}", *arguments, job={"args": {"how": how}, **(job or {})}, **rest
+    )
+
+
 CHECK, BOTH = ("check",), ("check", "profile")
 TWO_GIB, AT_400, AT_500 = {"max_memory": "2GiB"}, {"index": 400}, {"index": 500}
 HANG, DEATH, BAD_SAMPLE = ("hang",), ("worker-death",), ("sample-error",)
 MEMORY, GROWTH, WRONG = ("host-memory", "growth"), ("growth",), ("wrong-data",)
-REPEATS = ("repeated-randomness",)
+REPEATS, MUTATED, NAN = ("repeated-randomness",), ("dataset-mutated",), ("non-finite",)
+MASKED = {"model": "sample_faults:regressor", "step": "sample_faults:masked_loss"}
 
 # fmt: off
 ROWS = [
@@ -170,7 +177,22 @@ ROWS = [
     Row("variations:OneBadLabel", ("model-error",), None, job={"model": "variations:linear"}, quick=CHECK),
     Row("variations:BulkReads", BAD_SAMPLE, None, known=AT_500),
     Row("variations:split_with_segfault", DEATH, None, known={"index": 300}),
+    sample("Stored", "prepend", MUTATED, restarts_workers, loader=PERSISTENT, quick=CHECK),
+    sample("Stored", "mask", MUTATED, restarts_workers, loader={"num_workers": 0}),
+    sample("Stored", "pop", MUTATED, restarts_workers, says="KeyError", loader=PERSISTENT),
+    sample("Spoilt", "silence", NAN, None, known={"index": 777}, job=MASKED, quick=CHECK),
+    sample("Spoilt", "zero", NAN, None, known={"index": 777}, job=MASKED),
+    Row("sample_faults:Counting", ("stale-epoch",), not_persistent, loader=PERSISTENT),
+    sample("ordered", "same-seed", ("repeated-order",), severity="warning"),
+    Row("sample_faults:reseeded", REPEATS, severity="warning", line="def seed_by_number"),
     # Healthy datasets that look like them.
+    *(sample("Stored", how, loader=PERSISTENT) for how in ("copy", "rounds", "rare")),
+    sample("Spoilt", "missing-labels", job=MASKED),
+    sample("Spoilt", "no-model"),
+    sample("ordered", "distributed"),
+    Row("sample_faults:CountingItself", loader=PERSISTENT),
+    *(Row("sample_faults:LargeWithBoundedCache", loader=PERSISTENT, job={**TWO_GIB, "args": {"entries": n}}, is_read_whole=False) for n in ("2000", "8000")),
+    sample("ordered", "weighted", is_read_whole=False),
     Row("variations:HonestAugmentation"),
     Row("variations:RareOwnAugmentation"),
     Row("variations:SeededByWorker"),

@@ -54,7 +54,7 @@ def test_shell_completion(tmp_path):
         "COMP_WORDS": "dltune check --max-s",
         "COMP_CWORD": "2",
     }
-    assert dltune(tmp_path, env=words).stdout.split() == ["--max-slowdown"]
+    assert dltune(tmp_path, env=words).stdout.split() == ["--max-slowdown", "--max-steps"]
 
 
 @pytest.mark.parametrize("no_color", ["", "1"])

@@ -12,6 +12,7 @@ from autotune.core.usage import Host, Reading, Usage
 from autotune.wire.replies import BadSample, Fingerprint, Lengths, Load, Workload
 from autotune.wire.requests import ReplyT
 from autotune.wire.settings import Settings
+from autotune.wire.whole_run import ScriptReport
 
 DEVICE_SHARE = 0.9  # of free device memory, or of the largest batch size seen to work
 
@@ -74,6 +75,10 @@ class Answer(Generic[ReplyT]):
     trainer_reads: int = 0  # in the whole session
     longest_wait_s: float = 0.0  # the longest time without progress, in any request so far
     device_utilization: float | None = None
+    script: ScriptReport | None = None  # the latest, in a whole run
+    epoch: int = 0  # the script's own, in a whole run
+    steps: int = 0  # in the whole session
+    loader: int = 0  # that the trainer was using
     symptom: Symptom | None = None
     output: str = ""  # the end of what the processes printed, if there is a symptom
 

@@ -48,3 +48,7 @@ def blamed_on_user(doing: str, remedy: str = "Fix the error shown above.") -> It
         summary = raised.text.splitlines()[-1 if isinstance(error, SyntaxError) else 0]
         shown = f"{format_stack(raised.frames)}\n{raised.text}".strip()
         raise UsageError(f"{doing} raised {summary.rstrip('.')}.", remedy, shown) from None
+
+
+class GuardRefused(UsageError):
+    """The write guard, and not the script, is why a script could not go on."""

@@ -28,6 +28,12 @@ Code = Literal[
     "stale-epoch",
     "not-picklable",
     "last-batch",
+    "dataset-mutated",
+    "non-finite",
+    "repeated-order",
+    "loader-restarts",
+    "script-error",
+    "settings-differ",
     "slowdown",
     "machine-changed",
     "noisy",
@@ -43,6 +49,7 @@ class Origin(Enum):
 
     LOADING = auto()  # in the dataset or collate, which may or may not need workers to fail
     WORKERS = auto()  # in how workers start, share state or compete for resources
+    RESTARTS = auto()  # in starting workers again, after the first ones worked
     SENDING = auto()  # in sending a batch from any worker
     READS = auto()  # in whichever process reads, growing for as long as it lives
     TRAINER = auto()  # in the step or the constructor, whatever the loader's settings
@@ -63,6 +70,7 @@ class Finding(Sparse):
     batch: tuple[int, ...] = Field(default=(), exclude=True, repr=False)  # the indices being read
     used_bytes: int | None = Field(default=None, exclude=True, repr=False)
     is_deadlock: bool = Field(default=False, exclude=True, repr=False)
+    restart_epoch: int | None = Field(default=None, exclude=True, repr=False)  # if at a first read
 
     def but(self, **changes: Any) -> Finding:
         return self.model_copy(update=changes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -19,7 +20,7 @@ _FOR_TARGETS_ONLY = (
     *("target", "args", "model", "model_args", "step", "collate"),
     *("device", "precision", "optimizer", "channels_last", "compile"),
 )
-_FOR_SCRIPTS_ONLY = ("loader", "allow_write", "write_guard")
+_FOR_SCRIPTS_ONLY = ("loader", "allow_write", "write_guard", "whole_run")
 _FOR_ONE_LAUNCH, _ALWAYS_STORED = ("node_rank", "rdzv_endpoint"), {"precision", "optimizer"}
 _ALIASES = {"float32": "fp32", "32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
@@ -70,6 +71,7 @@ class Job(Model):
     persistent_workers: bool | None = None
     effective_batch_size: Positive | None = None
     epochs: Positive = 100
+    max_steps: Positive | None = None
     steps_per_epoch: Positive | None = None
     max_memory: Bytes | None = None
     budget: Seconds | None = None
@@ -78,6 +80,7 @@ class Job(Model):
     loader: str | None = None
     allow_write: Paths = Field(default_factory=list)
     write_guard: bool = True
+    whole_run: bool | None = None
     nproc_per_node: Positive | None = None
     nnodes: Positive = 1
     node_rank: Whole | None = None
@@ -95,6 +98,8 @@ class Job(Model):
             raise BadKey("num_workers", f"that is too many. Use at most {MAX_WORKERS}")
         if self.num_workers and self.num_workers.high == 0:
             refuse_worker_settings(self, ("persistent_workers", "prefetch_factor"))
+        if self.max_steps and "epochs" in self.given():
+            raise BadKey("max_steps", "the run's length is given in epochs too. Drop one of them")
         if self.node_rank is not None and self.node_rank >= self.nnodes > 1:
             raise BadKey("node_rank", f"there are {self.nnodes} nodes. Count them from 0")
         if (self.effective_batch_size or 0) % self.ranks:
@@ -118,7 +123,9 @@ class Job(Model):
 
     def with_options(self, options: Mapping[str, Any]) -> Job:
         """Return this job with options laid over it; constructor arguments merge key by key."""
-        data = self.given()
+        # Each of these two stands in place of the other.
+        replaced = {"epochs": "max_steps", "max_steps": "epochs"}
+        data = self.given(*(old for new, old in replaced.items() if options.get(new) is not None))
         for name, value in options.items():
             if name in ("args", "model_args") and isinstance(value, Mapping):
                 data[name] = {**data.get(name, {}), **value}
@@ -134,6 +141,17 @@ class Job(Model):
         """Return what was asked, with the defaults that decide speed and memory spelt out."""
         asked = set(self.given(*_FOR_ONE_LAUNCH))
         return self.model_dump(include=asked if self.command else asked | _ALWAYS_STORED)
+
+    @property
+    def is_started_by_run(self) -> bool:
+        """Whether the command is `dltune run ... -- SCRIPT`, which applies the file's settings."""
+        words = self.command or []
+        return "--" in words and words[1:2] == ["run"] and PurePath(words[0]).name == "dltune"
+
+    @property
+    def script_command(self) -> list[str]:
+        words = self.command or []
+        return words[words.index("--") + 1 :] if self.is_started_by_run else words
 
     @property
     def ranks_per_node(self) -> int:

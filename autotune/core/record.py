@@ -78,6 +78,10 @@ class Coverage(Sparse):
     longest_length: int | None = None
     longest_known_by: str | None = None
     longest_is_bounded: bool | None = None
+    # A script's own epochs, shortened, and the samples read of each other loader by its location.
+    script_epochs: int | None = None
+    script_steps: int | None = None
+    other_loaders: dict[str, int] | None = None
 
 
 class Record(Model):

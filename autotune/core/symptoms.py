@@ -5,7 +5,7 @@ from typing import Literal
 
 from autotune.wire.frames import Frame
 from autotune.wire.heartbeat import ProcessState
-from autotune.wire.replies import BadSample, RankError
+from autotune.wire.replies import BadSample, NonFinite, RankError
 
 Stuck = Literal["deadlocked", "blocked", "spinning", "waiting for input", "dropped batch"]
 
@@ -34,4 +34,4 @@ class OverMemory:
     heaviest_rank: int = 0
 
 
-Symptom = Stall | Death | OverMemory | RankError | BadSample
+Symptom = Stall | Death | OverMemory | RankError | BadSample | NonFinite

@@ -28,6 +28,8 @@ class Usage:
     trainer_files: int = 0
     worker_files: int = 0  # in the worker that has most
     device_bytes: int = 0  # in live tensors, on the rank that has most
+    helper_bytes: int = 0  # heap of the processes that neither train nor load, such as a Manager
+    other_worker_bytes: int = 0  # heap of the workers of a script's other loaders
 
     @property
     def peak_bytes(self) -> int:
@@ -53,3 +55,5 @@ class Reading:
     reads: int = 0
     new_reads: int = 0  # those that are not known to repeat an earlier read
     epoch: int = 0
+    helper: str = ""  # the name of the one that has grown most
+    loader: int = 0  # that the trainer was using

@@ -1,14 +1,16 @@
 """What was being run when a symptom showed, and the wording that all such findings share."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Any
 
-from autotune.core.answers import Setup
+from autotune.core.answers import Answer, Setup
 from autotune.core.error_text import Resource
 from autotune.core.finding import Code, Finding, Origin, make_finding
 from autotune.wire.frames import format_stack, user_location
 from autotune.wire.heartbeat import Phase, ProcessState
 from autotune.wire.settings import Settings
+from autotune.wire.whole_run import LoaderUse
 
 RESOURCES: dict[Resource, tuple[str, str]] = {
     "host-memory": (
@@ -40,6 +42,14 @@ class Circumstances:
     setup: Setup
     settings: Settings | None = None
     epoch: int | None = None
+    other_loader: LoaderUse | None = None  # if it was in use, and not the tuned one
+
+    def in_whole_run(self, answer: Answer[Any]) -> "Circumstances":
+        symptom = getattr(answer.symptom, "process", None) or answer.symptom
+        number = getattr(symptom, "loader", answer.loader)
+        other = answer.script.loaders.get(number) if answer.script and number else None
+        settings = other.settings if other else self.settings
+        return replace(self, settings=settings, epoch=answer.epoch or None, other_loader=other)
 
     @property
     def has_workers(self) -> bool:
@@ -71,7 +81,8 @@ class Circumstances:
     def sample(self, index: int | None) -> str:
         if index is None:
             return "a sample"
-        is_position = any(not workload.can_replay for workload in self.setup.workloads)
+        sources = [self.other_loader] if self.other_loader else self.setup.workloads
+        is_position = any(not source.can_replay for source in sources)
         return f"sample {index} of its stream" if is_position else f"sample {index}"
 
     def doing(self, process: ProcessState) -> str:
@@ -81,12 +92,34 @@ class Circumstances:
             Phase.STARTING: "while starting",
             Phase.WAITING: "while waiting for a batch",
             Phase.IDLE: "between batches",
+            Phase.BETWEEN: "between steps",
             Phase.SYNCING: "while waiting for the other ranks",
         }.get(process.phase, "in the training step")
+
+
+def loader_name(use: LoaderUse) -> str:
+    return f"the {'training' if use.trains else 'validation'} loader built at {use.location}"
+
+
+def blaming_restarts(finding: Finding) -> Finding:
+    """Return a fault at a new worker's first read as one of the restart, and not of the sample."""
+    message = re.sub(r"sample \d+( of its stream)?", "its first sample", finding.message, count=1)
+    remedy = (
+        "Set persistent_workers: true, so that they start only once. Or find what has changed by "
+        "then: a lock that a thread holds at the fork, or something that each start leaves open."
+    )
+    return finding.but(
+        message=f"{message} The same workers started well before, so the restart is to blame.",
+        remedy=remedy + " multiprocessing_context: spawn avoids such locks." * finding.is_deadlock,
+        index=None,
+        epoch=finding.restart_epoch,
+        origin=Origin.RESTARTS,
+    )
 
 
 def origin_of(process: ProcessState) -> Origin:
     if process.loading:
         return Origin.LOADING
-    in_own_code = process.worker is None and process.phase in (*STEP_PHASES, Phase.STARTING)
+    own_phases = (*STEP_PHASES, Phase.STARTING, Phase.BETWEEN)
+    in_own_code = process.worker is None and process.phase in own_phases
     return Origin.TRAINER if in_own_code else Origin.WORKERS

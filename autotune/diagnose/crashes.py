@@ -9,12 +9,20 @@ from autotune.core.answers import Answer
 from autotune.core.error_text import exhausted_resource, headline, uncaught_errors
 from autotune.core.finding import Code, Finding, Origin
 from autotune.core.symptoms import Death, OverMemory, Stall
-from autotune.core.units import format_size
-from autotune.diagnose.circumstances import RESOURCES, STEP_PHASES, Circumstances, origin_of
+from autotune.core.units import counted, format_size
+from autotune.diagnose.circumstances import (
+    RESOURCES,
+    STEP_PHASES,
+    Circumstances,
+    blaming_restarts,
+    loader_name,
+    origin_of,
+)
+from autotune.diagnose.samples import naming_long_sample, non_finite
 from autotune.diagnose.stalls import STALL_REMEDIES, hang, uneven_streams
 from autotune.wire.frames import format_stack
 from autotune.wire.heartbeat import Phase
-from autotune.wire.replies import BadSample, RankError
+from autotune.wire.replies import BadSample, NonFinite, RankError
 
 PICKLE_REMEDY = (
     "Replace lambdas and local functions by module-level ones, and open files and connections "
@@ -24,13 +32,35 @@ _STATE_REMEDY = (
     "The optimizer's state does not fit beside the weights, so no batch size will help. Use a "
     "leaner optimizer (--optimizer sgd), a smaller model, or shard it (FSDP, in script mode)."
 )
+_VALIDATION_REMEDY = (
+    "Validate on smaller batches, under torch.no_grad(), and keep results on the CPU."
+)
 _OPTIMIZER = re.compile(r"[/\\]optim[/\\]")
 _NEARLY_ALL_FILES = 0.8  # of the limit; less than all, as the failed batch has closed its own
 
 
 def diagnose(answer: Answer[Any], when: Circumstances) -> Finding:
     """Return the cause, the place and the remedy of an answer's symptom."""
+    finding, symptom = _cause(answer, when), answer.symptom
+    if isinstance(symptom, RankError) and symptom.long_sample:
+        finding = naming_long_sample(finding, symptom.long_sample)
+    if getattr(getattr(symptom, "process", symptom), "is_restarting", False):
+        finding = finding.but(restart_epoch=when.epoch)
+        # An error may still be the sample's. Other loaders have read the same one before.
+        if when.epoch and (finding.code == "hang" or when.other_loader):
+            finding = blaming_restarts(finding)
+    if not (other := when.other_loader):
+        return finding
+    message = f"In {loader_name(other)} ({other.settings}): {finding.message}"
+    is_shared = finding.code in ("host-memory", "shared-memory") and finding.index is None
+    origin = Origin.WORKERS if is_shared else Origin.TRAINER  # the tuned settings change no other
+    return finding.but(message=message, origin=origin, batch=())
+
+
+def _cause(answer: Answer[Any], when: Circumstances) -> Finding:
     symptom = answer.symptom
+    if isinstance(symptom, NonFinite):
+        return non_finite(symptom, when)
     if isinstance(symptom, BadSample) and error_text.is_failed_kernel(symptom.raised.text):
         symptom = RankError(symptom.rank, symptom.raised, Phase.READING)
     if isinstance(symptom, BadSample):
@@ -46,6 +76,8 @@ def diagnose(answer: Answer[Any], when: Circumstances) -> Finding:
         return uneven_streams(symptom.rank, when)
     if error_text.is_failed_kernel(symptom.raised.text):
         return _failed_kernel(symptom, answer.output, when)
+    if symptom.phase is Phase.BETWEEN:
+        return _script_error(symptom, answer.steps, when)
     if symptom.phase in STEP_PHASES:
         return _step_error(symptom, when)
     return _loader_error(symptom, answer.output, answer.peak.files, when)
@@ -162,6 +194,20 @@ def _failed_kernel(failed: RankError, output: str, when: Circumstances) -> Findi
     frames = failed.raised.frames if failed.phase in STEP_PHASES else ()
     known = {"frames": frames, "origin": Origin.TRAINER, "batch": failed.stepped_indices}
     return when.finding("model-error", message, remedy, failed.rank, **known)
+
+
+def _script_error(failed: RankError, steps: int, when: Circumstances) -> Finding:
+    error, rank = headline(failed.raised.text), failed.rank
+    known = {"frames": failed.raised.frames, "origin": Origin.TRAINER}
+    if resource := exhausted_resource(failed.raised.text):
+        finding = when.exhausted(resource, error, rank, frames=failed.raised.frames)
+        is_batch_kept = resource != "device-memory" or not when.other_loader
+        return finding if is_batch_kept else finding.but(remedy=_VALIDATION_REMEDY)
+    message = (
+        f"The script{when.rank('on', rank)} raised {error}, outside the loader and the training "
+        f"step, after {counted(steps, 'step')} of the rehearsal."
+    )
+    return when.finding("script-error", message, "Fix the error at that line.", rank, **known)
 
 
 def _step_error(failed: RankError, when: Circumstances) -> Finding:

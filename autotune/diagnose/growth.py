@@ -9,11 +9,12 @@ from typing import Literal
 from autotune.core.units import MIB
 from autotune.core.usage import Reading, Usage
 
-Kind = Literal["leak", "leak per epoch", "cache", "copy-on-read"]
+Kind = Literal["leak", "leak per epoch", "cache", "copy-on-read", "emptied each epoch"]
 # The least rise that counts: allocators drift by a few MiB, and queues by a few descriptors.
-_FLOORS = dict.fromkeys(["trainer_bytes", "worker_bytes"], 4 * MIB)
+_FLOORS = dict.fromkeys(["trainer_bytes", "worker_bytes", "helper_bytes"], 4 * MIB)
 _FLOORS |= {"trainer_files": 4, "worker_files": 4, "device_bytes": 4 * MIB}
 _FAINT_FLOORS = _FLOORS | {"trainer_bytes": MIB, "worker_bytes": 2 * MIB, "device_bytes": MIB}
+_FAINT_FLOORS |= {"helper_bytes": MIB}
 _SEGMENTS = 4
 _MIN_SEGMENTS = 3
 _SLOWED_SHARE, _MIN_TAIL_SHARE = 0.6, 0.1
@@ -45,6 +46,10 @@ class Trend:
     @property
     def in_workers(self) -> bool:
         return self.resource.startswith("worker")
+
+    @property
+    def in_helper(self) -> bool:
+        return self.resource == "helper_bytes"
 
     @property
     def unit(self) -> str:

@@ -174,3 +174,20 @@ def lost_to_repeats(delivered: Prints, passes: Sequence[Prints]) -> int:
         if is_identity and len(values) == len(expected) and seen <= wanted:
             lost = max(lost, len(wanted - seen))
     return lost if lost >= _MIN_SAMPLES else 0
+
+
+def population(passes: Sequence[Prints]) -> int | None:
+    """Return how many samples a stream draws from with replacement, once draws have run dry."""
+    reads = [one for prints in passes for one in prints if one.rank == 0]
+    fields = {field for one in reads for field in one.fields}
+    counts = [len(set(_values(reads, field))) for field in fields]
+    # Leave out augmented fields, which never repeat, and labels, which always do.
+    dry = [count for count in counts if len(passes[-1]) / 2 <= count <= len(reads) / 2]
+    return max(dry, default=None)
+
+
+def draws_anew(first: Prints, second: Prints) -> bool:
+    """Whether two passes over a stream are not the same samples, each once."""
+    fields = {field for one in first for field in one.fields}
+    each = [(set(_values(first, field)), set(_values(second, field))) for field in fields]
+    return not any(a == b and len(a) >= _MOSTLY_DISTINCT * len(first) for a, b in each)

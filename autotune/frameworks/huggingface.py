@@ -32,3 +32,16 @@ def build_model(transformers: ModuleType, name: str, arguments: dict[str, Any]) 
     builder = getattr(transformers, architecture)
     with blamed_on_user(f"Building hf:{name}", "Check each --model-arg."):
         return getattr(builder, "from_config", builder)(config)
+
+
+def hasten(trainer: Any, batches: int) -> None:
+    """Have a Trainer evaluate and save within so many batches, and upload nothing."""
+    state, arguments = getattr(trainer, "state", None), getattr(trainer, "args", None)
+    if not (state and arguments and hasattr(arguments, "push_to_hub")):
+        return
+    arguments.push_to_hub, arguments.eval_delay = False, 0
+    steps = max(1, batches // arguments.gradient_accumulation_steps)
+    for name in ("eval_steps", "save_steps"):
+        owner = state if hasattr(state, name) else arguments  # which it is depends on the version
+        if (getattr(owner, name, None) or 0) > steps:
+            setattr(owner, name, steps)

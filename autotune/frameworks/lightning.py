@@ -1,6 +1,7 @@
 """Lightning: its data modules, its step, and LightningCLI's names for the settings."""
 
 import inspect
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -37,3 +38,15 @@ def own_step(model: Any) -> Callable[[Any], Any] | None:
     warnings.filterwarnings("ignore", message="You are trying to `self.log")
     takes_index = len(inspect.signature(model.training_step).parameters) > 1
     return lambda batch: model.training_step(*(batch, 0)[: 1 + takes_index])
+
+
+def hasten(trainer: Any, batches: int) -> None:
+    """If this is a Trainer, have it validate and save within so many batches."""
+    if not (hasattr(trainer, "val_check_batch") and hasattr(trainer, "checkpoint_callbacks")):
+        return
+    if batches < (trainer.val_check_batch or 0) < math.inf:
+        trainer.val_check_batch = batches
+    steps = max(1, batches // trainer.accumulate_grad_batches)
+    for callback in trainer.checkpoint_callbacks:
+        if getattr(callback, "_every_n_train_steps", 0) > steps:
+            callback._every_n_train_steps = steps

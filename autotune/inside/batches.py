@@ -5,6 +5,7 @@ import dataclasses
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,6 +92,24 @@ def extremes(batch: Any) -> Extremes:
     bounds = [bound for a in arrays for bound in (-min(0, int(a.min())), int(a.max()))]
     layout = tuple(dict.fromkeys((tensor.dtype, tensor.dim()) for tensor in found))
     return Extremes(size_bytes(batch), layout, tuple(bounds))
+
+
+def non_finite(batch: Any) -> dict[str, np.ndarray]:
+    """Return, for each field on the host that has any, where its NaNs and infinities are."""
+    found = {}
+    for path, leaf in islice(leaves(batch), _MAX_FIELDS):
+        if isinstance(leaf, torch.Tensor):
+            is_plain = leaf.is_cpu and leaf.layout == torch.strided and not leaf.is_nested
+            if not (is_plain and leaf.is_floating_point()):
+                continue
+            plain = leaf.detach().as_subclass(torch.Tensor)
+            leaf = (plain if plain.element_size() > 2 else plain.float()).numpy()
+        is_real = isinstance(leaf, float) or (
+            isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"
+        )
+        if is_real and not (is_finite := np.isfinite(leaf)).all():
+            found[path] = ~is_finite
+    return found
 
 
 def rebuild(value: Any, convert: Callable[[Any], Any]) -> Any:

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import warnings
+from dataclasses import replace
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from autotune.inside.hooks.heartbeat import start_heartbeat
 from autotune.wire.heartbeat import HeartbeatFile
 from autotune.wire.messages import ADDRESS_VARIABLE, Hello
+from autotune.wire.replies import Pause
 
 
 def connect(rank: int | None, ranks_on_node: int = 1) -> Connection:
@@ -37,6 +39,14 @@ class Link:
 
     def send(self, message: object) -> None:
         self._connection.send(message)
+
+    def pause(self, pause: Pause) -> None:
+        """Wait while the supervisor reads this rank's memory and descriptors."""
+        # Not active_children(), which would collect a dead worker's status before torch does.
+        children = multiprocessing.process._children  # type: ignore[attr-defined]
+        self.send(replace(pause, children={child.pid: child.name for child in children}))
+        self.receive()
+        self.heartbeat.progress += 1
 
     def receive(self) -> Any:
         """Return the next message, or None once the supervisor has no more."""

@@ -30,7 +30,7 @@ def require_usable_command(job: Job) -> None:
 
 def with_expected_ranks(job: Job) -> Job:
     """Read the launcher's count, so that even the first launch gets the right global batch size."""
-    ranks = job.command and torchrun.ranks_per_node(job.command)
+    ranks = job.command and torchrun.ranks_per_node(job.script_command)
     return job.with_options({"nproc_per_node": ranks}) if ranks else job
 
 

@@ -8,7 +8,8 @@ from autotune.launch.session import Launcher, OnPoll, Session
 from autotune.launch.target_launcher import TargetLauncher
 from autotune.monitor.limits import read_host
 from autotune.monitor.stalls import Timeouts
-from autotune.wire.replies import ScriptFacts, Workload
+from autotune.wire.messages import Briefing
+from autotune.wire.replies import Workload
 from autotune.wire.requests import ReplyT, Request
 from autotune.wire.settings import Settings
 
@@ -22,17 +23,17 @@ class Node:
         self._session: Session | None = None
         self._launches = 0
 
-    def prepare(self, job: Job, settings: Settings, facts: ScriptFacts | None) -> None:
+    def prepare(self, job: Job, settings: Settings, briefing: Briefing) -> None:
         """Make a launcher for these settings, unless the last one can be reused."""
         launcher = self._launcher
         if launcher and launcher.is_reusable and launcher.settings.env == settings.env:
             return
         self.close()
-        launcher = ScriptLauncher(job, settings, facts) if job.command else None
+        launcher = ScriptLauncher(job, settings, briefing) if job.command else None
         self._launcher = launcher or TargetLauncher(job, settings)
 
-    def start(self, job: Job, settings: Settings, facts: ScriptFacts | None) -> Answer[Workload]:
-        self.prepare(job, settings, facts)
+    def start(self, job: Job, settings: Settings, briefing: Briefing) -> Answer[Workload]:
+        self.prepare(job, settings, briefing)
         assert self._launcher is not None
         self._launches += 1
         limit_bytes = self.own_host.allowed_bytes

@@ -4,11 +4,12 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from autotune.core import placeholders
 from autotune.core.answers import Answer, Setup, TrialFailed
 from autotune.core.errors import OutOfTime, UsageError
-from autotune.core.finding import make_finding
+from autotune.core.finding import Origin, make_finding
 from autotune.core.job import Job
 from autotune.core.record import Record, refusal_record
 from autotune.core.usage import Host, Usage
@@ -20,7 +21,8 @@ from autotune.launch.node import Node
 from autotune.launch.script_launcher import ScriptStopped
 from autotune.monitor.nvml import GpuReader, IdleWatch
 from autotune.wire.heartbeat import Phase, ProcessState
-from autotune.wire.replies import RankError, Workload
+from autotune.wire.messages import Briefing
+from autotune.wire.replies import RankError, ScriptFacts, Workload
 from autotune.wire.requests import (
     PoseAsWorker,
     ReplyT,
@@ -30,6 +32,9 @@ from autotune.wire.requests import (
     TryPickling,
 )
 from autotune.wire.settings import Settings
+from autotune.wire.whole_run import RunScript
+
+_RELAUNCHES = 3  # of a script that ends sooner than it did before
 
 
 class ProcessRunner:
@@ -43,6 +48,7 @@ class ProcessRunner:
         self._job, self._on_poll = job, on_poll
         self._first = self._launched = first
         self._setup: Setup | None = None
+        self._facts: ScriptFacts | None = None
         self._gpu: GpuReader | None = None
         self._idle = IdleWatch()
         self._knobs_in_command = placeholders.knobs(job.command)
@@ -56,7 +62,7 @@ class ProcessRunner:
             if isinstance(self._node, Cluster):
                 self._node.meet()
             if not self._job.command:  # start importing torch now, while Optuna is imported here
-                self._node.prepare(self._job, self._first, None)
+                self._node.prepare(self._job, self._first, Briefing())
             record = work()
             self.stop()
             return record
@@ -76,9 +82,13 @@ class ProcessRunner:
     def throttled_by(self) -> set[str] | None:
         return self._gpu.throttled_by if self._gpu and self._gpu.is_available else None
 
+    @property
+    def script_batches(self) -> int | None:
+        return self._facts.max_batches if self._facts else None
+
     def start(self) -> Setup:
         if not self._setup:
-            self._launch(self._first)
+            self._until_it_lasts(partial(self._launch, self._first))
         assert self._setup is not None
         return self._setup
 
@@ -101,14 +111,36 @@ class ProcessRunner:
         return self._node.read_usage()
 
     def run(self, request: Request[ReplyT]) -> Answer[ReplyT]:
+        if isinstance(request, RunScript):
+            return self._run_script(request)
+        answer: Answer[ReplyT] = self._until_it_lasts(partial(self._run, request))
+        return answer
+
+    def _until_it_lasts(self, action: Callable[[], Any]) -> Any:
+        """Act again if the script ends, now knowing how many batches it takes."""
+        for _ in range(_RELAUNCHES):
+            try:
+                return action()
+            except ScriptStopped as stopped:
+                self.stop()
+                if not stopped.facts:
+                    raise
+                self._facts = stopped.facts
+        return action()
+
+    def _run_script(self, request: RunScript) -> Answer[Any]:
+        self.stop()
+        briefing = Briefing(self._facts, request)
         try:
-            return self._run(request)
+            return self._ask(
+                lambda: self._node.start(self._job, request.settings, briefing), request
+            )
         except ScriptStopped as stopped:
-            was_used = self._is_used
+            known = {"stack": stopped.user_traceback, "origin": Origin.TRAINER}
+            finding = make_finding("script-error", stopped.message, stopped.remedy, **known)
+            raise TrialFailed(finding) from None
+        finally:
             self.stop()
-            if not (stopped.ran_out_of_steps and was_used):
-                raise
-        return self._run(request)  # a new launch has all of the script's steps again
 
     def _run(self, request: Request[ReplyT]) -> Answer[ReplyT]:
         settings: Settings | None = getattr(request, "settings", None)
@@ -119,6 +151,8 @@ class ProcessRunner:
         # Never fork workers from a process that has read: they would inherit its caches and files.
         if (has_workers and self._has_read) or (size and self._is_bound_to_another_size(size)):
             self.stop()
+        if ready_step and self.script_batches is not None and self._stepped_size:
+            self.stop()  # it needs real steps, and a new launch has all of the script's again
         env = settings.env if settings else self._launched.env
         size = size or self._launched.batch_size
         self._launch(replace(self._first, batch_size=size, env=env))
@@ -142,7 +176,9 @@ class ProcessRunner:
         if "batch_size" in self._knobs_in_command:
             return size != self._launched.batch_size
         # Compile one size per process: a second would get dynamic shapes, unlike the real run.
-        return self._job.compile and self._stepped_size not in (None, size)
+        # And a script with few steps would have none left to time it.
+        is_bound = self._job.compile or self.script_batches is not None
+        return is_bound and self._stepped_size not in (None, size)
 
     def _launch(self, settings: Settings) -> None:
         """Start a session, unless one is running with this environment."""
@@ -151,9 +187,8 @@ class ProcessRunner:
         if self._is_live:
             self.stop()
         started, job = time.monotonic(), self._job
-        facts = self._setup.workload.script if self._setup else None
         try:
-            answer = self._ask(lambda: self._node.start(job, settings, facts))
+            answer = self._ask(lambda: self._node.start(job, settings, Briefing(self._facts)))
         except ScriptStopped as stopped:
             self.stop()
             if not (self._setup and self._knobs_in_command):
@@ -175,6 +210,7 @@ class ProcessRunner:
         if workload.device.uuid:
             self._gpu = GpuReader(workload.device.uuid)
         if workload.script:
+            self._facts = workload.script
             self._is_used = self._has_read = True  # it read batches to find its training loader
             ranks_per_node, own = workload.ranks // self._job.nnodes, workload.own_settings
             if ranks_per_node != self._job.ranks_per_node:
@@ -192,6 +228,7 @@ class ProcessRunner:
             return answer
         settings, epoch = getattr(request, "settings", None), getattr(request, "epoch", None)
         when = Circumstances(self._setup or Setup(self._job, self.host), settings, epoch)
+        when = when.in_whole_run(answer) if isinstance(request, RunScript) else when
         failed = TrialFailed(diagnose(answer, when), not self._is_used, answer)
         self._is_used = True
         if not (isinstance(answer.symptom, RankError) and answer.symptom.recovered):

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from autotune.core import placeholders
 from autotune.core.error_text import exhausted_resource
-from autotune.core.errors import UsageError
+from autotune.core.errors import GuardRefused, UsageError
 from autotune.core.job import Job
-from autotune.core.units import format_duration, format_size
+from autotune.core.units import counted, format_duration, format_size
 from autotune.diagnose.circumstances import STEP_PHASES
 from autotune.launch.cleanup import end_descendants
 from autotune.launch.guard import write_guard
@@ -25,11 +25,13 @@ from autotune.monitor import procfs
 from autotune.monitor.processes import descendants
 from autotune.monitor.stalls import Timeouts
 from autotune.wire.heartbeat import Phase
-from autotune.wire.messages import DRIVER_VARIABLE, LAUNCH_VARIABLE, Launch
+from autotune.wire.messages import DRIVER_VARIABLE, LAUNCH_VARIABLE, Briefing, Launch
 from autotune.wire.replies import RankError, ScriptEnded, ScriptFacts
 from autotune.wire.settings import Settings
 
 _HOOK_FOLDER = PACKAGE_ROOT / "autotune" / "inside" / "hooks" / "startup"
+_ENDLESS_EPOCH = "autotune.inside.driver.endless_epoch"
+_WHOLE_RUN = "autotune.inside.whole_run.script"
 _STATUS_WAIT_S = _LOOK_INTERVAL_S = 1.0
 # Switch experiment trackers off, since the write guard cannot stop an upload.
 _TRACKERS_OFF = {
@@ -51,33 +53,36 @@ class ScriptStopped(UsageError):
     """The script ended, or failed, before it had answered a request."""
 
     def __init__(
-        self, message: str, remedy: str, output: str, ran_out_of_steps: bool = False
+        self, message: str, remedy: str, output: str, facts: ScriptFacts | None = None
     ) -> None:
         super().__init__(message, remedy, "\n".join(output.strip().splitlines()[-25:]))
-        self.ran_out_of_steps = ran_out_of_steps
+        self.facts = facts  # if it only ran out of steps
 
 
 class ScriptLauncher:
     is_reusable = False
 
-    def __init__(self, job: Job, settings: Settings, facts: ScriptFacts | None) -> None:
-        assert job.command is not None
-        self.job, self.settings, self._facts = job, settings, facts
+    def __init__(self, job: Job, settings: Settings, briefing: Briefing) -> None:
+        self.job, self.settings, self._briefing = job, settings, briefing
         self.helper_pids: set[int] = set()
-        if shutil.which(job.command[0]) is None:
+        if shutil.which(job.script_command[0]) is None:
             remedy = "Put the whole command after --, as in: -- python train.py"
-            raise UsageError(f"There is no program '{job.command[0]}'.", remedy)
+            raise UsageError(f"There is no program '{job.script_command[0]}'.", remedy)
         self._writable = [_existing(path) for path in job.allow_write]
+        if briefing.whole_run:  # it saves checkpoints, and earlier launches have filled any cache
+            self._writable = [path for path in self._writable if not Path(path).is_dir()]
         self._is_launched = False
         self._started = self._next_look_at = self._next_copy_look_at = time.monotonic()
         self.tree = ProcessTree()
         accumulation, files = job.accumulation(settings.batch_size), self.tree.scratch / "files"
         files.mkdir()
-        self._command = placeholders.fill(job.command, settings, job.ranks, accumulation, files)
+        self._command = placeholders.fill(
+            job.script_command, settings, job.ranks, accumulation, files
+        )
 
     def launch(self, while_waiting: Callable[[], None], serial: int) -> Path:
         scratch, self._is_launched = self.tree.scratch, True
-        launch = Launch(self.job.given(), scratch, (), serial, self._facts)
+        launch = Launch(self.job.given(), scratch, (), serial, self._briefing)
         (scratch / "launch").write_bytes(pickle.dumps(launch))
         import_paths = filter(None, [str(_HOOK_FOLDER), os.environ.get("PYTHONPATH")])
         env = {
@@ -85,7 +90,7 @@ class ScriptLauncher:
             **_TRACKERS_OFF,
             "MLFLOW_TRACKING_URI": f"sqlite:///{scratch / 'mlflow.db'}",
             LAUNCH_VARIABLE: str(scratch / "launch"),
-            DRIVER_VARIABLE: "autotune.inside.driver.endless_epoch",
+            DRIVER_VARIABLE: _WHOLE_RUN if self._briefing.whole_run else _ENDLESS_EPOCH,
             "PYTHONPATH": os.pathsep.join(import_paths),
         }
         if not self.job.write_guard:
@@ -133,7 +138,7 @@ class ScriptLauncher:
         self._next_copy_look_at = time.monotonic() + _LOOK_INTERVAL_S / 2
         if found := large_copy(self.tree.scratch, self.tree.reaper_pid, self._writable):
             path, size_bytes = found
-            raise UsageError(
+            raise GuardRefused(
                 f"The script opens {path} ({format_size(size_bytes)}) for writing, so the write "
                 "guard copies it at every launch, and trials would time the copy.",
                 'Open it read-only (np.memmap(..., mode="r"), h5py.File(..., "r"), '
@@ -143,13 +148,14 @@ class ScriptLauncher:
     def require_no_misuse(self, message: RankError | ScriptEnded) -> None:
         """Raise a UsageError if the user's command is at fault, and not a trial's settings."""
         if isinstance(message, ScriptEnded):
-            raise self._stopped(message.steps, failed=False)
-        if message.phase in STEP_PHASES and (blocked := self._blocked_write(message.raised.text)):
+            raise self._stopped(message.steps, failed=False, facts=message.facts)
+        in_script = message.phase in (*STEP_PHASES, Phase.BETWEEN)
+        if in_script and (blocked := self._blocked_write(message.raised.text)):
             raise blocked
         if message.phase is Phase.STARTING and not exhausted_resource(message.raised.text):
             raise self._stopped(steps=0, failed=True)
 
-    def _stopped(self, steps: int, failed: bool) -> UsageError:
+    def _stopped(self, steps: int, failed: bool, facts: ScriptFacts | None = None) -> UsageError:
         """Return the error that says why the script ended early."""
         output = self.tree.output_since(0)
         if blocked := self._blocked_write(output[-2000:]):
@@ -164,20 +170,23 @@ class ScriptLauncher:
                 "Check that this command trains, and reads through a torch DataLoader.",
                 output,
             )
+        message = (
+            f"The script ended after {counted(steps, 'step')}, and ever sooner when run again."
+        )
         return ScriptStopped(
-            f"The script ended after {steps:,} steps, which is too few for a trial.",
-            "Raise its limit on steps or epochs while tuning.",
-            output,
-            ran_out_of_steps=True,
+            message, "Look for what ends it, such as a marker file.", output, facts
         )
 
     def _blocked_write(self, text: str) -> UsageError | None:
+        if self.job.write_guard and "Invalid cross-device link" in text:
+            message = "The write guard cannot rename a folder that was there before the launch."
+            return GuardRefused(message, "Point that output at {scratch}.")
         found = list(_REFUSED_WRITE.finditer(text))
         if not (found and self.job.write_guard and "Error" in text):
             return None
         path = found[-1][1] or found[-1][2]
         if path is None:
-            return UsageError(
+            return GuardRefused(
                 "The write guard stopped the script from writing a file.",
                 "Point that output at {scratch}, or pass --allow-write PATH.",
                 "\n".join(text.strip().splitlines()[-25:]),
@@ -185,7 +194,7 @@ class ScriptLauncher:
         folder = next(parent for parent in Path(path).resolve().parents if parent.exists())
         if not os.access(path if Path(path).exists() else folder, os.W_OK):
             return None  # it would fail without the guard too
-        return UsageError(
+        return GuardRefused(
             f"The write guard stopped the script from writing {path}.",
             "Point that output at {scratch}, or let trials change it: "
             f"--allow-write {shlex.quote(str(folder))}",

@@ -34,6 +34,7 @@ from autotune.wire.replies import (
     Workload,
 )
 from autotune.wire.requests import Measure, ReplyT, Request, TimeStep
+from autotune.wire.whole_run import ScriptReport
 
 # Called at every poll with the processes' states. It may raise to end the wait.
 OnPoll = Callable[[Sequence[ProcessState]], None]
@@ -104,12 +105,16 @@ class Session:
             for rank, message in self._messages():
                 if isinstance(message, Symptom):
                     return self._answer([], message)
-                if isinstance(message, Pause):
+                if isinstance(message, Pause) and message.is_alone:
+                    self._take_reading([message])
+                    self._connections[rank].send("measured")
+                elif isinstance(message, Pause):
                     pauses.append(message)
                 else:
                     replies[rank] = message
             if len(pauses) == self._expected_ranks:
                 self._take_reading(pauses)
+                self._send_all("measured")
                 pauses = []
             if symptom := self._symptom():
                 return self._answer([], symptom)
@@ -157,8 +162,17 @@ class Session:
     def _take_reading(self, pauses: list[Pause]) -> None:
         self.monitor.memory.pinned_bytes = sum(pause.pinned_bytes for pause in pauses)
         usage = replace(self.monitor.usage(), device_bytes=max(p.device_bytes for p in pauses))
-        self._readings.append(Reading(usage, time.monotonic(), sum(p.reads for p in pauses)))
-        self._send_all("measured")
+        names = {pid: name for pause in pauses for pid, name in pause.children.items()}
+        helper = self.monitor.memory.growing_helper()
+        reading = Reading(
+            usage,
+            time.monotonic(),
+            sum(pause.reads for pause in pauses),
+            epoch=pauses[0].epochs_ended,
+            helper=names.get(helper) or procfs.name(helper) if helper else "",
+            loader=self.monitor.trainer(min(self.monitor.heartbeats)).loader,
+        )
+        self._readings.append(reading)
 
     def _symptom(self) -> Symptom | None:
         symptom = self.monitor.symptom()
@@ -173,6 +187,8 @@ class Session:
     def _answer(self, replies: list[Any], symptom: Symptom | None) -> Answer[Any]:
         monitor = self.monitor
         trainers = [file.of(None) for file in monitor.heartbeats.values()]
+        told = [file.instructions for _, file in sorted(monitor.heartbeats.items())]
+        fatal_sample = monitor.fatal_sample()  # reads the last notes
         return Answer(
             replies,
             self._readings,
@@ -183,7 +199,11 @@ class Session:
             monitor.notes[Lengths],
             delivered_batches=min((trainer.batches for trainer in trainers), default=0),
             trainer_reads=sum(trainer.reads for trainer in trainers),
-            symptom=symptom and (monitor.fatal_sample() or symptom),
+            script=next(reversed(monitor.notes[ScriptReport]), None),
+            epoch=max((one.epoch for one in told), default=0),
+            steps=max((one.steps for one in told), default=0),
+            loader=max((one.loader for one in told), default=0),
+            symptom=symptom and (fatal_sample or symptom),
             output=self._output() if symptom else "",
         )
 

@@ -10,7 +10,7 @@ from autotune.core.units import GIB
 from autotune.core.usage import Usage
 from autotune.monitor import procfs
 from autotune.monitor.limits import free_bytes
-from autotune.monitor.processes import named_shm_files, tree_pids
+from autotune.monitor.processes import WORKER_NAME, named_shm_files, tree_pids
 from autotune.wire.heartbeat import ProcessState
 
 _EXACT_CPU_SHARE = 0.003  # of one core, that exact readings may take, unless the limit is near
@@ -27,6 +27,7 @@ class TreeMemory:
         self._heaps: dict[int, int] = {}
         self._next_exact_at = 0.0
         self._first_heaps: dict[int, int] = {}
+        self._helper_heaps: dict[int, tuple[int, int]] = {}  # the first and the latest
         # Where shared pages would count once in each process, go by what was free at the start.
         self._room_bytes = None
         if procfs.hides_sharing():
@@ -58,7 +59,13 @@ class TreeMemory:
         # Take the larger, not the sum: pinned memory and mapped batches are shared pages too.
         shared_bytes = max(total("Pss_Shmem"), shm_bytes + self.pinned_bytes)
         trainer_bytes = total("Anonymous", trainers)
-        worker_bytes = max(0, heap_bytes - trainer_bytes) if workers else 0
+        others = set(pids) - {*trainers, *workers, *self._helper_pids}
+        helpers = [pid for pid in others if procfs.name(pid) != WORKER_NAME]
+        heaps = {pid: total("Anonymous", [pid]) for pid in helpers}
+        first = {pid: heap for pid, (heap, _) in self._helper_heaps.items()}
+        self._helper_heaps = {pid: (first.get(pid, heap), heap) for pid, heap in heaps.items()}
+        worker_bytes = heap_bytes - trainer_bytes - total("Private_Dirty", helpers)
+        worker_bytes = max(0, worker_bytes) if workers else 0
         if self._room_bytes:
             largest = max(heap for heap, _ in cheap.values())
             heap_bytes = min(heap_bytes, max(largest, self._room_bytes - free_bytes() - shm_bytes))
@@ -74,11 +81,18 @@ class TreeMemory:
             worker_mapped_bytes=total("Anonymous", workers),
             trainer_files=max((files[pid][0] for pid in trainers), default=0),
             worker_files=max((files[pid][0] for pid in workers), default=0),
+            helper_bytes=sum(heaps.values()),
+            other_worker_bytes=total("Anonymous", [p.pid for p in processes if _is_other(p)]),
         )
         self._heaps = {pid: heap for pid, (heap, _) in cheap.items()}
         self._next_exact_at = started + (time.monotonic() - started) / _EXACT_CPU_SHARE
         self.peak = self.peak.highest(self.latest)
         return self.latest
+
+    def growing_helper(self) -> int | None:
+        """Return the helper process that has grown most, or the newest."""
+        rises = {pid: latest - first for pid, (first, latest) in self._helper_heaps.items()}
+        return max(rises, key=lambda pid: (rises[pid], pid), default=None)
 
     def over_limit(self, processes: Sequence[ProcessState]) -> OverMemory | None:
         """Poll memory, and say if it is or has been over the limit."""
@@ -102,6 +116,10 @@ class TreeMemory:
             held_bytes[process.rank] += sum(cheap[process.pid])
         heaviest = max(held_bytes, key=held_bytes.__getitem__, default=0)
         return OverMemory(self.peak.peak_bytes, self._limit_bytes, next(culprits, None), heaviest)
+
+
+def _is_other(process: ProcessState) -> bool:
+    return process.worker is not None and process.loader > 0
 
 
 def _pids_by_role(processes: Sequence[ProcessState]) -> tuple[list[int], list[int]]:

@@ -111,7 +111,7 @@ class Monitor:
         """Return a worker that died. ``statuses`` are those that its trainer collected, by PID."""
         for worker in [one for one in self.processes() if one.worker is not None and one.pid]:
             status = statuses.get(worker.pid)
-            is_gone = worker.loading and not procfs.is_running(worker.pid)
+            is_gone = worker.loading and not worker.is_closing and not procfs.is_running(worker.pid)
             # Read again: it may have finished its batch and exited in the meantime.
             if status or (is_gone and worker in self.processes()):
                 status = procfs.zombie_status(worker.pid) if status is None else status

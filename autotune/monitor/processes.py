@@ -8,7 +8,7 @@ import psutil
 
 from autotune.wire.heartbeat import ProcessState
 
-_WORKER_NAME = "pt_data_worker"  # which torch gives each worker
+WORKER_NAME = "pt_data_worker"  # which torch gives each worker
 
 
 def descendants(pid: int, spared: Collection[int] = ()) -> list[psutil.Process]:
@@ -44,7 +44,7 @@ def find_roles(root_pid: int) -> list[ProcessState]:
     for process in sorted(descendants(root_pid), key=lambda one: one.pid):
         with contextlib.suppress(psutil.Error):
             parent = process.parent()
-            if parent and process.name() == _WORKER_NAME != parent.name():
+            if parent and process.name() == WORKER_NAME != parent.name():
                 is_server = "multiprocessing.forkserver" in " ".join(parent.cmdline())
                 trainer = parent.ppid() if is_server else parent.pid
                 workers.setdefault(trainer, []).append(process.pid)

@@ -74,6 +74,12 @@ def descriptors(pid: int) -> tuple[int, dict[int, int]]:
     return count, shared
 
 
+def name(pid: int) -> str:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).name()
+    return ""
+
+
 def is_running(pid: int) -> bool:
     if AVAILABLE:  # polled often, and psutil takes several times as long
         return _read(pid, "stat").rpartition(") ")[2][:1] not in ("", "Z", "X")

@@ -110,14 +110,30 @@ def coverage(record: Record) -> str | None:
     return ", ".join(parts + [counted(covered.steps, "step")] * bool(covered.steps))
 
 
+def script_run(record: Record) -> str | None:
+    covered = record.coverage
+    if covered.script_epochs is None:
+        return None
+    parts = [f"{counted(covered.script_epochs, 'shortened epoch')} of its own"]
+    parts.append(counted(covered.script_steps or 0, "step"))
+    for location, samples in (covered.other_loaders or {}).items():
+        parts.append(f"{counted(samples, 'sample')} of the loader at {location}")
+    return ", ".join(parts)
+
+
 def time_saved(record: Record) -> str | None:
     rate, before = record.measured.samples_per_s, record.measured.baseline_samples_per_s
     if not (rate and before and record.epoch_samples) or _gain_interval(record)[0] <= 1:
         return None
-    samples = record.epoch_samples * record.job.epochs
+    samples, span = record.epoch_samples * record.job.epochs, counted(record.job.epochs, "epoch")
+    if steps := record.job.max_steps:
+        batch_samples = (record.dataloader.get("batch_size") or 0) * record.job.ranks
+        samples, span = steps * record.gradient_accumulation * batch_samples, counted(steps, "step")
+    if not samples:
+        return None
     saved, now = format_duration(samples / before - samples / rate), format_duration(samples / rate)
     saved = f"a predicted {saved}" if record.measured.baseline_is_predicted else saved
-    return f"{saved} over {counted(record.job.epochs, 'epoch')}, which now take {now}"
+    return f"{saved} over {span}, which now take {now}"
 
 
 def longest(record: Record) -> str | None:
@@ -133,6 +149,7 @@ def facts(record: Record) -> list[tuple[str, str]]:
         "Device": record.machine.device,
         "Memory": memory(record),
         "Rehearsed": coverage(record),
+        "Script": script_run(record),
         "Longest": longest(record),
     }
     return [(name, text) for name, text in rows.items() if text]

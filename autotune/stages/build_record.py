@@ -6,7 +6,7 @@ from typing import Any
 from autotune.core.finding import Finding
 from autotune.core.job import Job
 from autotune.core.record import CommandName, Coverage, Measured, Record, Status
-from autotune.core.units import format_size
+from autotune.core.units import counted, format_size
 from autotune.diagnose.machines import device_shared, throttled
 from autotune.monitor.limits import missing_guards
 from autotune.stages.choice import Choice
@@ -69,7 +69,11 @@ def build_record(
         coverage=rehearsal.coverage if rehearsal else Coverage(),
         projected_host_bytes=list(rehearsal.projected_host_bytes) if rehearsal else [],
         skipped_checks=list(dict.fromkeys(skipped)),
-        notes=[*notes, *(_device_notes(workload.device, job) if workload else ())],
+        notes=[
+            *notes,
+            *_stand_in_notes(context.runner.script_batches),
+            *(_device_notes(workload.device, job) if workload else ()),
+        ],
         duration_s=round(context.budget.elapsed_s, 1),
     )
 
@@ -108,8 +112,14 @@ def _not_checked(workload: Workload | None, throttled_by: set[str] | None) -> It
         yield "GPU utilisation and throttling: NVML did not answer"
     if workload and (name := workload.bypassed_class):
         yield f"{name}.__iter__: it cannot take a trial's settings, so torch's own was used"
-    if workload and workload.script:
-        yield "the script's validation, saving, other work between epochs, and other loaders"
+
+
+def _stand_in_notes(batches: int | None) -> Iterator[str]:
+    if batches:
+        yield (
+            f"The script ends after about {counted(batches, 'step')}. Beyond those, trials spent "
+            "the time that its real steps took, and no batch reached the model."
+        )
 
 
 def _device_notes(device: DeviceInfo, job: Job) -> Iterator[str]:

@@ -10,6 +10,7 @@ from autotune.core.errors import OutOfTime, UsageError
 from autotune.core.finding import Finding, errors_in
 from autotune.core.record import Measured, Record, Status
 from autotune.core.units import format_rate
+from autotune.diagnose.habits import settings_differ
 from autotune.diagnose.machines import machine_changed
 from autotune.stages.build_record import build_record
 from autotune.stages.context import Context
@@ -75,6 +76,11 @@ class _Check:
         self._context = context = self._context.started()
         self._settings = settings = self._settings_to_check()
         self._findings.append(machine_changed(self._config.machine, context.setup.machine))
+        own, script = context.setup.workload.own_settings, context.setup.workload.script
+        if own and script and not context.setup.job.is_started_by_run:
+            self._findings.append(
+                settings_differ(own, settings, stated_settings(self._config), script.location)
+            )
         context.runner.restart(settings)
         on_cpu = context.setup.workload.device.kind == "cpu"
         allowance_s = _CPU_REHEARSAL_S if on_cpu else _ACCELERATOR_REHEARSAL_S

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import zip_longest
 
 from autotune.core.finding import Finding, Origin, make_finding
@@ -10,7 +9,7 @@ from autotune.diagnose import wrong_data
 from autotune.stages.context import Context
 from autotune.wire.heartbeat import Mode
 from autotune.wire.replies import Fingerprint
-from autotune.wire.requests import CountStream, Order, ReadWithoutWorkers, RunEpoch
+from autotune.wire.requests import Order, ReadWithoutWorkers, RunEpoch
 from autotune.wire.settings import Settings
 
 NOTED_EPOCHS = 2
@@ -18,15 +17,20 @@ _MIRRORED_SAMPLES, _SEEDED_SAMPLES = 32, 64  # per worker
 _MAX_REFERENCE_READS = 160
 _EXTRA_READS = 4
 _SLOW_READS_S = 2.0
-_WHOLE_STREAM_SAMPLES = 10_000
-_SHARDING_REMEDY = (
+SHARDING_REMEDY = (
     "Split the stream in __iter__ by get_worker_info().id and num_workers, "
     "or use at most one worker."
 )
-_SHUFFLING_REMEDY = (
-    "If each worker shuffles and then takes its share, shuffle with one seed for all workers, "
-    "or take the share first. Or use at most one worker."
+_GENERATOR_REMEDY = (
+    "A generator kept on the dataset is copied to every worker. Use torch's, NumPy's or Python's "
+    "global one, or seed yours from get_worker_info().seed."
 )
+_INIT_REMEDY = (
+    "worker_init_fn gives a worker the same seed each time it starts. Seed from "
+    "torch.initial_seed() there, which differs by worker and epoch."
+)
+_PERSISTING_REMEDY = " Or set persistent_workers: true, so that it runs only once."
+_RESEEDING_REMEDY = "Something seeds the global generators alike each time. Seed only once."
 
 
 def noted_epoch(settings: Settings, epoch: int, max_s: float) -> RunEpoch:
@@ -36,12 +40,6 @@ def noted_epoch(settings: Settings, epoch: int, max_s: float) -> RunEpoch:
     batches = math.ceil(_SEEDED_SAMPLES / size) * (settings.num_workers or 1)
     order = Order(batches=batches, mirrored_rounds=mirrored_rounds, noted_reads=_MIRRORED_SAMPLES)
     return RunEpoch(settings, epoch, order, max_s, mode=Mode.FINGERPRINT, overrun_s=2 * max_s)
-
-
-def noting_every_sample(request: RunEpoch) -> RunEpoch:
-    """Have the workers fingerprint a stream's samples, in case it is short enough to compare."""
-    reads = 2 * _WHOLE_STREAM_SAMPLES // request.settings.num_workers
-    return replace(request, order=replace(request.order, noted_reads=reads), mode=Mode.FINGERPRINT)
 
 
 def _named(fields: list[str]) -> str:
@@ -60,7 +58,7 @@ class DataCheck:
         self._first, *later = ([one for one in prints if one.rank == 0] for prints in epochs)
         self._second = later[0] if later else []
         self._can_replay = self._workload.can_replay
-        self.samples_compared = 0
+        self.samples_compared, self.changes_with_epoch = 0, False
 
     def findings(self) -> list[Finding]:
         self._reference = self._read(self._reads_to_repeat(), epoch=1)
@@ -72,6 +70,8 @@ class DataCheck:
             self._first, self._reference, seeded_only=self._can_replay
         )
         stale = list(self._stale_epoch())
+        if self._workload.resamples:  # workers agree by chance, and the epoch's length tells more
+            return stale
         splits_itself = self._workload.splits_itself
         wrong = list(self._duplicated_stream() if splits_itself else self._corrupt_reads())
         return wrong + stale + ([] if wrong or stale else list(self._repeated_randomness()))
@@ -127,7 +127,7 @@ class DataCheck:
                     "wrong-data",
                     f"Workers {worker} and {other_worker} yield the same samples, so an epoch "
                     "holds them more than once.",
-                    _SHARDING_REMEDY,
+                    SHARDING_REMEDY,
                 )
             else:
                 yield make_finding(
@@ -137,37 +137,17 @@ class DataCheck:
                     origin=Origin.TRAINER,
                 )
 
-    def whole_stream_findings(
-        self, delivered: int, noted: list[Fingerprint], epoch: int, max_s: float
-    ) -> list[Finding] | None:
-        """Compare a whole epoch's length and content. None means that there was no time to."""
-        alone = self._runner.run(CountStream(max_s, epoch, _WHOLE_STREAM_SAMPLES))
-        if (expected := alone.reply) is None:
-            return None
-        # A stream that makes its own batches ends with a short one in each worker.
-        slack = 0 if self._settings.batch_size else self._settings.num_workers
-        # Allow 1%, for such things as what packing leaves over in each worker.
-        is_miscounted = abs(delivered - expected) > max(slack, 0.01 * expected)
-        if not (is_miscounted or wrong_data.lost_to_repeats(noted, [alone.fingerprints])):
-            return []
-        again = self._runner.run(CountStream(2 * max_s, epoch, _WHOLE_STREAM_SAMPLES))
-        if again.reply != expected:
-            return []  # its length is random
-        if is_miscounted:
-            verb = "duplicate" if delivered > expected else "drop"
-            message = f"Workers {verb} samples: {delivered:,} an epoch, not {expected:,}."
-            return [make_finding("wrong-data", message, _SHARDING_REMEDY)]
-        if lost := wrong_data.lost_to_repeats(noted, [alone.fingerprints, again.fingerprints]):
-            message = f"Workers repeat some samples, and leave out {lost:,} of {expected:,}."
-            return [make_finding("wrong-data", message, _SHUFFLING_REMEDY)]
-        return []
-
     def _stale_epoch(self) -> Iterator[Finding]:
         settings = self._settings
-        if not (settings.persistent_workers and self._workload.has_set_epoch and self._second):
+        is_needed = settings.persistent_workers or (self._workload.script and not self._can_replay)
+        needs_telling = self._workload.has_set_epoch and not self._workload.advances_epoch
+        if not (is_needed and needs_telling and self._second):
             return
         next_epoch = self._read(self._reads, epoch=2)
         changed = wrong_data.changed_fields(self._reference, next_epoch, self._stable)
+        self.changes_with_epoch = bool(changed)
+        if not settings.persistent_workers:
+            return
         if fields := wrong_data.repeated_across_epochs(self._first, self._second, changed, True):
             yield make_finding(
                 "stale-epoch",
@@ -188,16 +168,23 @@ class DataCheck:
             reads, max_s = mirrored[: _MIRRORED_SAMPLES // 2], _SLOW_READS_S
             reference, again = read(reads), read(reads[::-1])
         random = wrong_data.random_fields(reference, again)
-        if random and self._can_replay:  # rule out mixing with the last sample, which is not random
-            random &= wrong_data.random_fields(reference, read(reads))
+        # Rule out mixing with the last sample, and a cache that differs from the first read.
+        if random and self._can_replay:
+            random &= wrong_data.random_fields(read(reads), read(reads))
         by_workers = wrong_data.repeated_across_workers(self._first, random)
         by_epochs = wrong_data.repeated_across_epochs(self._first, self._second, random)
         if by_workers or by_epochs:
             who = " and ".join(["workers"] * bool(by_workers) + ["epochs"] * bool(by_epochs))
+            # What a seed reproduces comes from the global generators, which torch seeds well.
+            is_global = set(by_workers or by_epochs) <= self._stable
+            init = is_global and self._workload.worker_init_location
+            remedy = _RESEEDING_REMEDY if is_global else _GENERATOR_REMEDY
+            if init:
+                remedy = _INIT_REMEDY + _PERSISTING_REMEDY * (not by_workers)
             yield make_finding(
                 "repeated-randomness",
                 f"All {who} repeat the same random values in {_named(by_workers or by_epochs)}.",
-                "A generator kept on the dataset is copied to every worker. Use torch's, NumPy's "
-                "or Python's global one, or seed yours from get_worker_info().seed.",
+                remedy,
                 severity="warning",
+                location=init or None,
             )

@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 
 from autotune.core.answers import TrialFailed
 from autotune.core.errors import OutOfTime
-from autotune.core.finding import Finding, errors_in
+from autotune.core.finding import Finding, Origin, errors_in
 from autotune.core.record import Record, Status
 from autotune.stages.build_record import build_record
 from autotune.stages.choice import avoided_findings, explain, nothing_fits
@@ -87,7 +87,11 @@ class _Profile:
             # Little room on the device is only a warning, unless a smaller batch is allowed.
             can_shrink = any(size < (pick.batch_size or 0) for size in race.space.batch_sizes)
             tight = [one for one in result.findings if one.code == "device-memory" and can_shrink]
-            failures = errors_in(result.findings) or tight
+            # Workers only cost time where the loop restarts them for each batch.
+            wasted = [one for one in result.findings if one.code == "loader-restarts"]
+            wasted = [one for one in wasted if one.origin is Origin.SENDING]
+            wasted *= race.space.allows(pick.but(num_workers=0))
+            failures = errors_in(result.findings) or tight or wasted
             self._log.add_trial(pick, next(iter(failures), None))
             if not failures:
                 return pick

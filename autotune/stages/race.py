@@ -49,6 +49,7 @@ class Race:
             any_batch_size=probe.any_batch_size,
             frozen_knobs=frozen_knobs,
             can_spawn=probe.can_pickle,
+            keeps_workers=bool(own and context.setup.workload.samples_per_worker),
             no_workers_fails=probe.reads_need_a_worker,
         )
         self.trials = Trials(context, probe.model.samples.count, probe.warms_whole)

@@ -1,5 +1,6 @@
 """What a rehearsal saw, and what follows from it for the planned run."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -9,11 +10,12 @@ from autotune.core.record import Coverage
 from autotune.core.units import format_size
 from autotune.core.usage import Reading, Usage
 from autotune.diagnose.growth import GrowthTable
-from autotune.diagnose.projection import Projection
+from autotune.diagnose.projection import Horizon, Projection
 from autotune.tune import estimates
 from autotune.tune.lengths import Longest
 from autotune.wire.replies import EpochReport, Lengths
 from autotune.wire.settings import Settings
+from autotune.wire.whole_run import ScriptReport
 
 _PROJECTED_POINTS = 20
 
@@ -36,6 +38,7 @@ class Observations:
 
     setup: Setup
     settings: Settings
+    horizon: Horizon
     findings: list[Finding] = field(default_factory=list)
     skipped_checks: list[str] = field(default_factory=list)
     peak: Usage = field(default_factory=Usage)
@@ -50,6 +53,13 @@ class Observations:
     longest: Longest | None = None
     covered: Longest | None = None  # what a step survived
     device_peaks: list[int | None] = field(default_factory=list)  # outside the epochs
+    changes_with_epoch: bool = False  # the data, after set_epoch
+    session_steps: int = 0
+    # What a script's own epochs have shown, about fields of Usage.
+    script: ScriptReport | None = None
+    emptied: set[str] = field(default_factory=set)
+    explained: set[str] = field(default_factory=set)
+    frees_each_epoch: bool = False
 
     def add_lengths(self, noted: list[Lengths], is_new: bool) -> None:
         self.shapes_vary |= bool(noted)
@@ -68,6 +78,17 @@ class Observations:
         known = estimates.epoch_samples(self.setup.job, self.setup.workload, size)
         return known or (report.samples if report and self.saw_whole_epoch else None)
 
+    @property
+    def epoch_batches(self) -> float | None:
+        workload, samples = self.setup.workload, self._epoch_samples()
+        if self.settings.batch_size:
+            return samples and math.ceil(samples / self.settings.batch_size)
+        return self.setup.job.steps_per_epoch or workload.batches
+
+    @property
+    def is_longer_than_an_epoch(self) -> bool:
+        return self.session_steps > (self.epoch_batches or math.inf)
+
     def _with_sampler(self, usage: Usage) -> Usage:
         sampler_bytes = self.setup.workload.sampler_bytes * self.setup.job.ranks_per_node
         return replace(usage, host_bytes=usage.host_bytes + sampler_bytes)
@@ -76,13 +97,19 @@ class Observations:
         job, table, report = self.setup.job, GrowthTable(self.readings), self.long_epoch
         if not (rows := table.fresh or table.epoch_ends[-1:]):
             return None
-        trends, reads = table.trends(), self._epoch_samples()
+        trends = [
+            replace(trend, kind="emptied each epoch") if trend.resource in self.emptied else trend
+            for trend in table.trends()
+            if trend.resource not in self.explained
+        ]
+        reads = self._epoch_samples()
         if reads and report:  # one read is a whole batch where the loader does not collate
             reads = round(reads * min(1, report.reads / report.samples))
         start = self._with_sampler(rows[0].usage if trends else self.peak)
         node_reads = reads and reads * job.ranks_per_node
         reshuffles = self.setup.workload.can_replay
-        projection = Projection(trends, start, self.settings, node_reads, job.epochs, reshuffles)
+        facts = (node_reads, self.horizon, reshuffles, self.readings[-1].helper)
+        projection = Projection(trends, start, self.settings, *facts)
         return projection.without_leaks_before(rows[0])
 
     def result(self) -> RehearsalResult:
@@ -126,11 +153,21 @@ class Observations:
         per_rank = workload.length if workload.has_length else self._epoch_samples()
         total = per_rank and per_rank * ranks
         read = self.covered_samples or sum(report.samples for report in reports[:1])
-        read, covered = min(read, total or read), self.covered
+        is_whole = self._is_complete
+        if workload.population:  # the sampler draws only some, or some twice
+            total = workload.population
+            read = sum(report.distinct_samples for report in reports[-ranks:])
+            is_whole = read >= total
+        read, covered, script = min(read, total or read), self.covered, self.script
+        others = (
+            {use.location: use.samples_read for n, use in script.loaders.items() if n}
+            if script
+            else {}
+        )
         return Coverage(
             samples_read=read,
             dataset_samples=total or (read if self._is_complete else None),
-            share=1.0 if self._is_complete else total and round(read / total, 6),
+            share=1.0 if is_whole else total and round(read / total, 6),
             epoch_starts=self.epoch_starts,
             planned_epochs=self.setup.job.epochs,
             steps=sum(report.steps for report in reports) // ranks if workload.has_step else 0,
@@ -140,4 +177,7 @@ class Observations:
             longest_length=covered.length if covered else None,
             longest_known_by=covered.known_by() if covered else None,
             longest_is_bounded=covered.is_bounded if covered else None,
+            script_epochs=script.epochs_ended if script else None,
+            script_steps=script.steps if script else None,
+            other_loaders=others or None,
         )

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from autotune.core.answers import Answer, TrialFailed
-from autotune.core.finding import Finding, errors_in
+from autotune.core.finding import Finding, Origin, errors_in
 from autotune.diagnose import wrong_data
 from autotune.diagnose.circumstances import Circumstances
 from autotune.diagnose.crashes import PICKLE_REMEDY, bad_sample
@@ -13,11 +13,15 @@ from autotune.diagnose.growth import POINTS_FOR_A_TREND
 from autotune.diagnose.stalls import uneven_streams
 from autotune.diagnose.stragglers import straggler
 from autotune.stages.context import Context
-from autotune.stages.data_check import NOTED_EPOCHS, DataCheck, noted_epoch, noting_every_sample
+from autotune.stages.data_check import NOTED_EPOCHS, DataCheck, noted_epoch
 from autotune.stages.growth_checks import PAUSES, leak_allowed_bytes, longer_read, replay
 from autotune.stages.longest import MEMORY_CODES, longest_of, look_up, step_on
+from autotune.stages.planned_run import in_epochs
 from autotune.stages.rehearsal_result import Observations, RehearsalResult
+from autotune.stages.sample_checks import check_samples
+from autotune.stages.stream_check import growing_epoch, noting_every_sample, whole_stream_findings
 from autotune.stages.trials import empty_epoch
+from autotune.stages.whole_run import WholeRun, is_worth_going_round
 from autotune.tune.lengths import Longest
 from autotune.wire.heartbeat import Mode
 from autotune.wire.replies import EpochReport, Fingerprint
@@ -26,12 +30,14 @@ from autotune.wire.settings import Settings
 
 # Shares of the allowance.
 _EPOCH_STARTS_SHARE, _MIN_COVERAGE_SHARE, _REPLAY_SHARE, _REFERENCE_SHARE = 0.25, 0.4, 0.2, 0.04
+_WHOLE_RUN_SHARE, _MIN_WHOLE_RUN_S = 0.5, 8.0
 _MIN_EPOCH_STARTS = 3
 _TREND_OVERRUN = 4  # how many times their share epoch starts may take, to show a trend
 _MAX_REFERENCE_S = 5.0
 _STEP_SHARE = 0.3
 _THINNED_BATCH_S, _WORTH_THINNING = 0.3, 0.5
 _LONG_EPOCH_READS = 2  # times those of a short one, since copies take time from reading
+_STEP_CODES = ("last-batch", "non-finite")
 _CACHE_FILLING_S = 40.0
 _WHOLE_STREAM_S, _SUSPECT_STREAM_S = 1.5, 30.0  # to read it without workers
 
@@ -47,13 +53,19 @@ class Rehearsal:
         full: bool = False,
         longest: Longest | None = None,
     ) -> None:
+        self._setup, horizon = in_epochs(context.setup, settings)
+        context = replace(context, setup=self._setup)
         self._context, self._log, self._budget = context, context.log, context.budget
-        self._setup = context.setup
         self._job, self._workload = self._setup.job, self._setup.workload
         self._settings, self._full, self._started_s = settings, full, self._budget.elapsed_s
         self._allowance_s = min(allowance_s, 0.7 * self._budget.left_s)
+        self._whole_run_s = max(_MIN_WHOLE_RUN_S, _WHOLE_RUN_SHARE * self._allowance_s)
+        if self._workload.script:
+            self._allowance_s = max(
+                self._allowance_s - self._whole_run_s, min(self._allowance_s, _MIN_WHOLE_RUN_S)
+            )
         self._skips_bad_samples = full and self._workload.can_replay
-        self._seen, self._known_longest = Observations(self._setup, settings), longest
+        self._seen, self._known_longest = Observations(self._setup, settings, horizon), longest
         self._seen.shapes_vary = longest is not None
         self._reads_per_batch: int | None = None  # where batches are thinned
         self._epochs_run = self._reads = 0
@@ -74,8 +86,11 @@ class Rehearsal:
                 self._check_growth()
                 self._check_data(long_epoch, noted)
                 self._check_longest()
+                check_samples(self._context, self._seen)
         except TrialFailed as failed:
             self._seen.findings.append(failed.finding)
+        if self._workload.script and is_worth_going_round(self._seen.findings):
+            WholeRun(self._context, self._seen, self._whole_run_s, self._full).run()
         return self._seen.result()
 
     @property
@@ -91,8 +106,8 @@ class Rehearsal:
         except TrialFailed as failed:
             seen.peak = seen.peak.highest(failed.so_far.peak)
             seen.add_lengths(failed.so_far.lengths, is_new)
-            if failed.finding.is_about_a_sample:  # the real run reads it in its first epoch
-                failed.finding = failed.finding.but(epoch=1)
+            seen.session_steps = failed.so_far.steps
+            failed.finding = failed.finding.but(epoch=self._real_epoch(failed))
             raise
         if not answer.reply.batches:
             raise empty_epoch(self._settings)
@@ -103,6 +118,15 @@ class Rehearsal:
         self._reads += answer.reply.reads * self._job.ranks_per_node
         self._longest_wait_s = answer.longest_wait_s
         return answer
+
+    def _real_epoch(self, failed: TrialFailed) -> int | None:
+        """Return when the real run meets this. Only the starts of workers count alike in both."""
+        finding, settings = failed.finding, self._settings
+        if finding.is_about_a_sample or finding.index is not None or finding.code in _STEP_CODES:
+            return 1
+        restarts = settings.num_workers and not settings.persistent_workers
+        is_at_start = restarts and finding.code == "hang" and not failed.so_far.delivered_batches
+        return finding.epoch if is_at_start or finding.origin is Origin.RESTARTS else None
 
     def _add_readings(self, answer: Answer[Any], is_new: bool) -> None:
         """Add an epoch's readings to the growth table, with counts for the whole rehearsal."""
@@ -190,6 +214,8 @@ class Rehearsal:
 
     def _whole_epoch(self) -> Order:
         """Thin it too, unless shapes vary: a batch of fewer samples would then be smaller."""
+        if self._full and self._workload.population:
+            return Order(distinct=True)
         batches, reads = self._epoch_batches(), self._reads_per_batch
         reads = reads and min(_LONG_EPOCH_READS * reads, self._settings.batch_size or reads)
         if (
@@ -245,7 +271,7 @@ class Rehearsal:
             raise failed
         self._add_finding(failed.finding)
         start, batches = order.start + done * (size or 1), order.batches and order.batches - done
-        return Order(start, batches, skip=order.skip | {index})
+        return Order(start, batches, skip=order.skip | {index}, distinct=order.distinct)
 
     def _add_bad_samples(self, answer: Answer[Any]) -> None:
         for note in answer.bad_samples if self._skips_bad_samples else ():
@@ -301,10 +327,13 @@ class Rehearsal:
         check = DataCheck(self._context, self._settings, self._noted, read_s)
         try:
             seen.findings += check.findings()
-            seen.samples_compared = check.samples_compared
+            seen.samples_compared, seen.changes_with_epoch = (
+                check.samples_compared,
+                check.changes_with_epoch,
+            )
             is_split = self._workload.splits_itself and self._settings.num_workers
             if is_split and not errors_in(seen.findings):
-                self._check_whole_stream(check, long_epoch, noted)
+                self._check_whole_stream(long_epoch, noted)
         except TrialFailed as failed:
             reason = failed.finding.message.rstrip(".")
             seen.skipped_checks.append(f"comparing data: without workers, {reason}")
@@ -312,7 +341,7 @@ class Rehearsal:
             if not seen.samples_compared:
                 seen.skipped_checks.append("comparing data: no time to read the samples")
 
-    def _check_whole_stream(self, check: DataCheck, epoch: int, noted: list[Fingerprint]) -> None:
+    def _check_whole_stream(self, epoch: int, noted: list[Fingerprint]) -> None:
         seen, findings = self._seen, None
         if seen.long_epoch and seen.saw_whole_epoch:
             max_s = 0.4 * self._budget.left_s
@@ -320,8 +349,11 @@ class Rehearsal:
                 is_suspect = wrong_data.workers_overlap(noted)
                 least_s = _SUSPECT_STREAM_S if is_suspect else _WHOLE_STREAM_S
                 max_s = min(max_s, max((self._allowance_s - self._elapsed_s) / 2, least_s))
-            findings = check.whole_stream_findings(seen.long_epoch.reads, noted, epoch, max_s)
+            delivered = (seen.long_epoch.reads, noted, epoch)
+            findings = whole_stream_findings(self._context, self._settings, *delivered, max_s)
         if findings is None:
             what = "the stream's length with and without workers"
             seen.skipped_checks.append(f"{what}: it is too long (check --full)")
-        seen.findings += findings or []
+            each, workers = self._workload.samples_per_worker, self._settings.num_workers
+            findings = [growing_epoch(each, workers)] if each and workers > 1 else []
+        seen.findings += findings

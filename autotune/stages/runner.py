@@ -18,6 +18,10 @@ class Runner(Protocol):
     def throttled_by(self) -> set[str] | None:
         """Why the GPU has lowered its clocks so far, or None if that cannot be read."""
 
+    @property
+    def script_batches(self) -> int | None:
+        """How many batches a script takes before it ends, if a trial has needed more."""
+
     def start(self) -> Setup:
         """Build the dataset and model for the first time, and describe them."""
 

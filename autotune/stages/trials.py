@@ -1,5 +1,6 @@
 """Measuring one choice of settings, and finding out whether a failure needs workers."""
 
+import contextlib
 import statistics
 from dataclasses import replace
 from typing import NamedTuple
@@ -7,11 +8,13 @@ from typing import NamedTuple
 from autotune.core.answers import Answer, TrialFailed
 from autotune.core.errors import UsageError
 from autotune.core.finding import Finding, Origin
+from autotune.diagnose.circumstances import blaming_restarts
+from autotune.diagnose.samples import mutated
 from autotune.stages.context import Context
 from autotune.tune import estimates
 from autotune.tune.estimates import Measurement
 from autotune.wire.replies import Timing
-from autotune.wire.requests import Measure, Order, ReplyT, Request, RunEpoch
+from autotune.wire.requests import FindMutation, Measure, Order, ReplyT, Request, RunEpoch
 from autotune.wire.settings import Settings
 
 _RETRIES, _RETRY_S = 50, 1.0  # a random augmentation may fail only now and then
@@ -121,7 +124,11 @@ def retry_without_workers(context: Context, finding: Finding, settings: Settings
     """Return a fault in loading as one of the workers, unless it also arises without them."""
     if finding.code == "model-error" and finding.batch:
         return _find_failing_kernel(context, finding, settings)
-    if finding.origin is not Origin.LOADING or not settings.num_workers:
+    if finding.origin is not Origin.LOADING:
+        return finding
+    if not settings.num_workers:
+        with contextlib.suppress(TrialFailed):
+            return _mutation_behind(context, finding, settings) or finding
         return finding
     context.log.doing(f"{finding.code}: reading the same samples without workers")
     workload, alone = context.setup.workload, settings.but(num_workers=0)
@@ -132,15 +139,29 @@ def retry_without_workers(context: Context, finding: Finding, settings: Settings
         batch = finding.batch or (index, abs(index - 1) if workload.length != 1 else 0)
         order, max_s = Order(exactly=batch, repeat_to=_RETRIES), _RETRY_S
     try:
+        if mutation := _mutation_behind(context, finding, settings):
+            return mutation
         context.runner.run(RunEpoch(alone, 1, order, max_s, without_steps=True))
     except TrialFailed as again:
         if again.finding.origin is Origin.LOADING:
             return finding.but(message=f"{finding.message} It fails without workers too.")
+    if finding.restart_epoch:
+        return blaming_restarts(finding)
     if finding.code != "hang":
         advice = finding.remedy if finding.index is None else _WORKER_ONLY_REMEDY
         remedy = f"It works without workers, so use none, or fix the cause. {advice}"
         finding = finding.but(remedy=remedy)
     return finding.but(origin=Origin.WORKERS)
+
+
+def _mutation_behind(context: Context, finding: Finding, settings: Settings) -> Finding | None:
+    """Return the real cause, if the sample fails only when it is read a second time."""
+    rereads = settings.persistent_workers or not settings.num_workers
+    is_error = finding.code == "sample-error" and context.setup.workload.can_replay
+    if not (rereads and is_error) or finding.index is None:
+        return None
+    found = context.runner.run(FindMutation(0.0, (finding.index,))).reply
+    return mutated(found, settings, epochs=2).but(location=finding.location) if found else None
 
 
 def _find_failing_kernel(context: Context, finding: Finding, settings: Settings) -> Finding:

@@ -97,6 +97,8 @@ class Reasons:
         return self._versus("a larger batch", "batch_size", 2 * size)
 
     def _num_workers(self) -> str:
+        if self._space.keeps_workers and not self._job.num_workers:
+            return "your own, since the stream's epoch grows with them"
         pick, space, model = self._pick, self._space, self._model
         if self._job.num_workers and self._job.num_workers.fixed is not None:
             return _AS_ASKED

@@ -35,6 +35,7 @@ class Space:
     any_batch_size: bool = False  # not only those listed
     frozen_knobs: frozenset[str] = frozenset()
     can_spawn: bool = True
+    keeps_workers: bool = False  # their number decides the length of an epoch
     # What failures have ruled out. `ceilings` bound the predicted use, not the measured one.
     max_workers: dict[str, int] = field(default_factory=dict)  # by start method
     banned: frozenset[Settings] = frozenset()
@@ -176,7 +177,7 @@ class Space:
         return [usual, "spawn"] if fork_failed and may_change else [usual]
 
     def _worker_counts(self, settings: Settings) -> list[int]:
-        if "num_workers" in self.frozen_knobs:
+        if "num_workers" in self.frozen_knobs or (self.keeps_workers and not self.job.num_workers):
             return [self.base.num_workers]
         if self.model.samples.on_device and not self.job.num_workers:
             return [0]  # a forked worker cannot use the device
@@ -217,22 +218,26 @@ class Space:
             return replace(space, persistence=False)
         if finding.origin is Origin.READS:
             return replace(space, persistence=False, no_workers_fails=True)
+        if finding.origin is Origin.SENDING:
+            return space._with_at_most(0, "fork", "spawn", "forkserver")
         # Descriptors are limited per process, so without workers a smaller batch frees none.
         is_shared_limit = settings.num_workers or code != "open-files"
         if code in ("host-memory", "growth", "shared-memory", "open-files") and is_shared_limit:
             return space._with_less(finding, settings)
         if not settings.num_workers:
             return replace(space, no_workers_fails=True)
-        if finding.origin is Origin.SENDING:
-            return space._with_at_most(0, "fork", "spawn", "forkserver")
         if code == "wrong-data":
+            space = replace(space, keeps_workers=False)
             return space._with_at_most(min(1, settings.num_workers - 1), method, "spawn")
         if code == "hang" and method == "fork":
             only_restarts_hang = (finding.epoch or 1) > 1 and not settings.persistent_workers
-            spawn_is_open = self.can_spawn and not self.job.start_method
+            may_change = "multiprocessing_context" not in self.frozen_knobs
+            spawn_is_open = self.can_spawn and may_change and not self.job.start_method
             if only_restarts_hang and not spawn_is_open and self.persistence is None:
                 return replace(space, persistence=True)
             return space._with_at_most(0, method)
+        if finding.origin is Origin.RESTARTS and self.persistence is None:
+            return replace(space, persistence=True)
         alone_may_work = settings.num_workers > 1 and code != "not-picklable"
         return space._with_at_most(int(alone_may_work), method)
 

@@ -1,5 +1,6 @@
 """Stacks and exceptions as plain data, and telling the user's code from the rest."""
 
+import functools
 import linecache
 import re
 import sysconfig
@@ -7,6 +8,8 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
+from typing import Any
 
 _TRIAL_CODE = str(Path(__file__).parents[1] / "inside")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -63,6 +66,25 @@ def _is_internal(frame: Frame) -> bool:
     if package := _installed_package(frame):
         return package == "torch"
     return frame.file.startswith(_STANDARD_LIBRARY)
+
+
+@functools.cache
+def is_users_file(file: str) -> bool:
+    frame = Frame(file, 0, "")
+    return not (_is_internal(frame) or _installed_package(frame))
+
+
+def frames_of(frame: FrameType | None) -> tuple[Frame, ...]:
+    """Return the stack that leads to a running frame, outermost first."""
+    stack = traceback.walk_stack(frame)
+    return tuple(Frame(f.f_code.co_filename, line, f.f_code.co_name) for f, line in stack)[::-1]
+
+
+def definition_of(function: Any) -> str | None:
+    """Return the ``file:line`` of a function, or of what a partial or a callable object runs."""
+    function = getattr(function, "func", function)
+    code = getattr(function, "__code__", None) or getattr(function.__call__, "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else None
 
 
 def user_location(frames: Sequence[Frame]) -> str | None:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 MAX_WORKERS = 1024
 NO_INDEX = -1
+_TRAINER_PLACE = 2  # the places before it hold the instructions
 # Asks a process for its stack. Not SIGUSR1 where there is a choice: Slurm and Lightning use that.
 STACK_SIGNAL: int | None = (
     signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR1", None)
@@ -29,6 +30,7 @@ class Phase(IntEnum):
     WARMING = 5  # a step that may compile or pick kernels
     STEPPING = 6
     SYNCING = 7  # waiting for the other ranks to agree
+    BETWEEN = 8  # a script's own work between steps, such as validation or saving
 
 
 class Mode(IntEnum):
@@ -55,7 +57,7 @@ class Heartbeat(ctypes.Structure):
 
 
 class Instructions(ctypes.Structure):
-    """What the trainer tells workers that are already running."""
+    """What the trainer tells its workers and the supervisor."""
 
     _fields_ = tuple(
         (name, ctypes.c_int64)
@@ -63,6 +65,9 @@ class Instructions(ctypes.Structure):
             *("mode", "unseeded_reads"),
             *("notes_loads", "notes_lengths"),
             "is_closing",  # no batch is wanted any more
+            "starts",  # of this loader's workers
+            "loader",  # whose workers these are, or which the trainer is using; 0 is the tuned one
+            *("channels", "epoch", "steps"),  # so far
         )
     )
 
@@ -78,6 +83,9 @@ class ProcessState:
     index: int | None = None
     progress: int = 0
     reads: int = 0
+    loader: int = 0
+    is_restarting: bool = False  # a worker that replaces an earlier one, and has read nothing yet
+    is_closing: bool = False
 
     @property
     def loading(self) -> bool:
@@ -85,45 +93,58 @@ class ProcessState:
 
 
 class HeartbeatFile:
-    """The heartbeats of one rank, and where its processes write their stacks and notes."""
+    """The heartbeats of one rank, and where its processes write their stacks and notes.
 
-    def __init__(self, folder: Path, rank: int) -> None:
-        self.folder, self.rank = folder, rank
-        layout = Heartbeat * (2 + MAX_WORKERS)  # the first one's place holds the instructions
+    Where a script runs several loaders at once, the workers of each have a channel of their own.
+    """
+
+    def __init__(self, folder: Path, rank: int, channel: int = 0) -> None:
+        self.folder, self.rank, self._channel = folder, rank, channel
+        layout = Heartbeat * (_TRAINER_PLACE + 1 + MAX_WORKERS)
         size_bytes = ctypes.sizeof(layout)
-        with (folder / f"heartbeats-{rank}").open("a+b") as file:
+        with (folder / f"heartbeats-{rank}-{channel}").open("a+b") as file:
             if file.tell() < size_bytes:  # Windows cannot truncate a file that is mapped
                 file.truncate(size_bytes)
             memory = mmap.mmap(file.fileno(), size_bytes)
         self.instructions = Instructions.from_buffer(memory)
         self._heartbeats = layout.from_buffer(memory)
+        self._trainer: Heartbeat = self._heartbeats[_TRAINER_PLACE]
+        self._channels: list[HeartbeatFile] = []
         self.notes_path = folder / f"notes-{rank}"
 
-    def __reduce__(self) -> tuple[type[HeartbeatFile], tuple[Path, int]]:
-        return HeartbeatFile, (self.folder, self.rank)
+    def __reduce__(self) -> tuple[type[HeartbeatFile], tuple[Path, int, int]]:
+        return HeartbeatFile, (self.folder, self.rank, self._channel)
+
+    def channels(self) -> list[HeartbeatFile]:
+        while len(self._channels) < self.instructions.channels:
+            channel = HeartbeatFile(self.folder, self.rank, len(self._channels) + 1)
+            channel._trainer = self._trainer
+            self._channels.append(channel)
+        return self._channels
 
     def of(self, worker: int | None) -> Heartbeat:
         """Return a worker's heartbeat, or the trainer's for None."""
-        heartbeat: Heartbeat = self._heartbeats[1 if worker is None else 2 + worker]
-        return heartbeat
+        return self._trainer if worker is None else self._heartbeats[_TRAINER_PLACE + 1 + worker]
 
     def processes(self) -> list[ProcessState]:
         """Return the trainer, then each worker that has started or is expected to."""
-        found: list[ProcessState] = []
+        found, told = list[ProcessState](), self.instructions
         for worker in (None, *range(MAX_WORKERS)):
             beat = Heartbeat.from_buffer_copy(self.of(worker))
             if worker is not None and not (beat.pid or beat.phase):
                 break
             index = None if beat.index == NO_INDEX else beat.index
             state = (beat.pid, Phase(beat.phase), index, beat.progress, beat.reads)
-            found.append(ProcessState(self.rank, worker, *state))
-        return found
+            is_restarting = worker is not None and told.starts > 1 and not beat.progress
+            flags = (is_restarting, bool(told.is_closing))
+            found.append(ProcessState(self.rank, worker, *state, told.loader, *flags))
+        return found + [one for channel in self.channels() for one in channel.processes()[1:]]
 
     def expect_workers(self, count: int) -> None:
         """Forget the last workers, and show ``count`` new ones as starting."""
         for worker in range(max(count, len(self.processes()) - 1)):
             phase = Phase.STARTING if worker < count else Phase.IDLE
-            self._heartbeats[2 + worker] = Heartbeat(phase=phase, index=NO_INDEX)
+            self._heartbeats[_TRAINER_PLACE + 1 + worker] = Heartbeat(phase=phase, index=NO_INDEX)
 
     def stack_path(self, pid: int) -> Path:
         return self.folder / f"stack-{pid}"

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.wire.replies import ScriptFacts
+from autotune.wire.whole_run import RunScript
 
 ADDRESS_VARIABLE, LAUNCH_VARIABLE = "DLTUNE_ADDRESS", "DLTUNE_LAUNCH"
 DRIVER_VARIABLE = "DLTUNE_DRIVER"  # the module that the start-up hook installs in a script
@@ -20,12 +21,20 @@ class Hello:
 
 
 @dataclass(frozen=True)
+class Briefing:
+    """What a script must know before it first touches a loader."""
+
+    facts: ScriptFacts | None = None  # from an earlier launch
+    whole_run: RunScript | None = None
+
+
+@dataclass(frozen=True)
 class Launch:
     job: dict[str, Any]  # as in a config file
     folder: Path
     import_paths: tuple[str, ...]  # the caller's, so that a trial can import the same modules
     serial: int = 0  # keeps one launch's rendezvous apart from the next
-    script: ScriptFacts | None = None  # from an earlier launch
+    briefing: Briefing = Briefing()
 
 
 @dataclass(frozen=True)

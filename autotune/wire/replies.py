@@ -17,6 +17,9 @@ class ScriptFacts:
     ordinal: int  # among the loaders with that key, in order of first use
     device: str
     batches_per_step: int  # that the script fetches together, before the steps that use them
+    earlier_passes: int = 0  # over that loader before it is trained on, as for statistics
+    also_trained_on: tuple[str, ...] = ()  # the keys of other training loaders
+    max_batches: int | None = None  # that the script takes, if it has been seen to end
 
 
 @dataclass(frozen=True)
@@ -38,12 +41,19 @@ class Workload:
     device: DeviceInfo
     length: int | None = None  # samples in an epoch
     batches: int | None = None  # in an epoch, where the loader forms them its own way
+    population: int | None = None  # samples to draw from, if an epoch may leave some out
     has_length: bool = False  # the sampler fixes the length; a stream can only declare one
     can_replay: bool = True  # samples can be chosen, skipped and read again by index
     splits_itself: bool = False  # the dataset, not torch, deals samples to workers and ranks
     shuffles: bool = False  # trials shuffle the dataset, which came without a sampler
     has_step: bool = False
     has_set_epoch: bool = False
+    resamples: bool = False  # a stream says that its workers draw with replacement
+    advances_epoch: bool = (
+        False  # by itself at the end of a pass, which a short epoch never reaches
+    )
+    worker_init_location: str | None = None
+    samples_per_worker: int | None = None  # where a stream declares that each worker yields so many
     can_change_batch_size: bool = True
     forms_batches: bool = True  # any samples can be put in one batch, in torch's usual way
     own_settings: Settings | None = None
@@ -111,6 +121,9 @@ class EpochReport:
     pool_cpu_share: float
     device_bytes: int | None
     optimizer_stepped: bool = True
+    last_step_s: float = 0.0
+    distinct_samples: int = 0  # read by this process so far, where the workload has a population
+    doubt: "NonFinite | None" = None  # not certain to harm the real run
 
 
 @dataclass(frozen=True)
@@ -144,12 +157,43 @@ class Fingerprint:
 
 
 @dataclass(frozen=True)
+class Mutation:
+    """Reading a sample changes what the next read of it gives."""
+
+    index: int
+    effect: str  # the field that changes, or the error that a second read raises
+    location: str | None
+
+
+@dataclass(frozen=True)
+class NonFinite:
+    """A NaN or an infinity. Without a ``field``, every value of the batch was finite."""
+
+    rank: int
+    spoilt: str | None  # "loss" or "weights"; None if there was no step to try it on
+    batch: tuple[int, ...]
+    index: int | None = None
+    field: str | None = None
+    is_first_step: bool = False
+
+
+@dataclass(frozen=True)
+class LongSample:
+    index: int
+    length: int
+    next_length: int  # of the others in its batch
+
+
+@dataclass(frozen=True)
 class Pause:
     """The rank waits until the supervisor has read its memory and answered."""
 
     reads: int
     pinned_bytes: int
     device_bytes: int
+    children: dict[int, str] = field(default_factory=dict)  # their names, by process id
+    is_alone: bool = False  # the other ranks do not pause
+    epochs_ended: int = 0  # if a script's epoch has just ended
 
 
 @dataclass(frozen=True)
@@ -163,6 +207,8 @@ class BadSample:
     raised: Raised
     in_collate: bool = False
     oddity: str = ""  # how the sample differs from the rest of its batch
+    loader: int = 0
+    is_restarting: bool = False  # as in ProcessState
 
 
 @dataclass(frozen=True)
@@ -177,6 +223,7 @@ class RankError:
     uneven_ranks: bool = False  # this rank's stream ended before the others'
     recovered: bool = False  # the process can take further requests
     stepped_indices: tuple[int, ...] = ()  # of the last few batches that got a step
+    long_sample: LongSample | None = None  # in the batch on which memory ran out
 
 
 @dataclass(frozen=True)
@@ -193,3 +240,4 @@ class ScriptEnded:
     """The script left its training loop."""
 
     steps: int
+    facts: ScriptFacts | None = None  # with the number of batches that it took

@@ -8,7 +8,15 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from autotune.wire.heartbeat import Mode
-from autotune.wire.replies import EpochReport, Fingerprint, Lengths, SampleCosts, StepCost, Timing
+from autotune.wire.replies import (
+    EpochReport,
+    Fingerprint,
+    Lengths,
+    Mutation,
+    SampleCosts,
+    StepCost,
+    Timing,
+)
 from autotune.wire.settings import Settings
 
 ReplyT = TypeVar("ReplyT")
@@ -88,6 +96,7 @@ class Order:
     exactly: tuple[Any, ...] = ()  # the indices of the only batch
     one_by_one: bool = False  # give each of ``exactly`` a batch of its own, and a step
     skip: frozenset[int] = frozenset()
+    distinct: bool = False  # draw from the sampler again and again, and read no sample twice
     # Thin the batches: read only so many samples of each, or for so long, and copy those.
     reads_per_batch: int | None = None
     read_s_per_batch: float | None = None
@@ -122,6 +131,20 @@ class CountStream(Request[int | None]):
     max_s: float
     epoch: int
     noted_reads: int
+
+
+@dataclass(frozen=True)
+class FindMutation(Request[Mutation | None]):
+    """Read a few samples repeatedly, without workers."""
+
+    max_s: float
+    indices: tuple[int, ...] = ()  # or else any
+    mode: Mode = Mode.TOLERANT
+
+
+@dataclass(frozen=True)
+class CompareOrders(Request[bool]):
+    """The reply says whether a sampler that shuffles gives every epoch the same order."""
 
 
 @dataclass(frozen=True)

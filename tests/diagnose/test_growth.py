@@ -8,7 +8,7 @@ from autotune.core.record import Limits
 from autotune.core.units import GIB, MIB
 from autotune.core.usage import Reading, Usage
 from autotune.diagnose.growth import GrowthTable, Trend, steady_slope
-from autotune.diagnose.projection import Projection
+from autotune.diagnose.projection import Horizon, Projection
 from autotune.wire.settings import Settings
 
 
@@ -59,7 +59,7 @@ def test_a_replay_tells_a_leak_from_a_cache_and_from_copy_on_read():
 def test_a_leak_is_projected_to_the_epoch_of_the_limit(persistent, epochs, expected):
     settings = Settings(256).but(num_workers=2, persistent_workers=persistent)
     leak = Trend("worker_bytes", "leak", MIB / 4)
-    projection = Projection([leak], Usage(host_bytes=GIB), settings, 512, epochs)
+    projection = Projection([leak], Usage(host_bytes=GIB), settings, 512, Horizon(epochs))
     (finding,) = projection.findings(Limits(host_bytes=2 * GIB))
     assert (finding.severity, finding.epoch) == expected
 

@@ -41,9 +41,9 @@ def test_batches_that_overtake_each_other_are_counted_by_their_own_size(tmp_path
 
 
 def test_slow_batches_are_thinned_and_only_real_reads_count_as_coverage(tmp_path):
-    """A whole batch takes 3 s, so 4 workers with 8 in each queue would take 24 s to fill them."""
+    """A whole batch takes 3 s, so 4 workers with 4 in each queue would take 12 s to fill them."""
     job = {"args": {"size": 2048, "latency_ms": 12}, "epochs": 5}
-    write_config(tmp_path, "workloads:Light", job, batch_size=256, num_workers=4, prefetch_factor=8)
+    write_config(tmp_path, "workloads:Light", job, batch_size=256, num_workers=4, prefetch_factor=4)
 
     result = dltune(tmp_path, "check", "--json")
 
@@ -51,4 +51,4 @@ def test_slow_batches_are_thinned_and_only_real_reads_count_as_coverage(tmp_path
     assert (result.status, result.findings()) == (0, []), result
     assert (coverage["samples_read"], coverage["epoch_starts"] >= 3) == (2048, True)
     assert coverage["largest_batch_bytes"] == 256 * (3 * 16 * 16 * 4 + 8)
-    assert measured["peak_shm_bytes"] >= 32 * coverage["largest_batch_bytes"]
+    assert measured["peak_shm_bytes"] >= 16 * coverage["largest_batch_bytes"]

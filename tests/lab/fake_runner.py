@@ -29,6 +29,7 @@ from autotune.wire.replies import (
     Fingerprint,
     Lengths,
     Load,
+    Mutation,
     RankError,
     SampleCosts,
     StepCost,
@@ -44,7 +45,7 @@ DEVICE_BYTES = 16 * GIB
 class FakeRunner:
     """``before`` sees each request first, and may raise."""
 
-    throttled_by = frozenset()
+    throttled_by, script_batches = frozenset(), None
 
     def __init__(self, world, job, before=lambda request: None):
         self.world, self.job, self.before = world, job, before
@@ -181,6 +182,10 @@ class FakeRunner:
                     for n, (index, seeded) in enumerate(reads)
                 ]
                 return Answer([prints])
+            case requests.FindMutation():
+                return Answer([Mutation(7, "sample[1] changes", None) if world.mutates else None])
+            case requests.CompareOrders():
+                return Answer([False])
             case requests.CountStream():
                 return Answer([world.samples])
         raise TypeError(request)

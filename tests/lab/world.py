@@ -76,6 +76,7 @@ class World:
     fails_on_short_batch: bool = False
     uses_set_epoch: bool = False
     is_unsharded: bool = False
+    mutates: bool = False
     thread_pool_slowdown: float = 1.0  # of workers, unless the pools are capped
 
     @classmethod

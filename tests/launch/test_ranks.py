@@ -103,6 +103,7 @@ def test_scripts_that_start_their_own_ranks(tmp_path, private_network, launcher)
     assert result.record["job"]["nproc_per_node"] == 2
     assert result.record["coverage"]["share"] == 1
     assert "DataLoader(" in source_at(result.record["loader_location"])
+    assert result.record["coverage"]["script_epochs"] and result.record["coverage"]["other_loaders"]
 
 
 @pytest.fixture

@@ -91,3 +91,44 @@ def test_a_full_device_is_a_warning():
 def test_a_budget_that_ends_first_is_inconclusive_and_still_names_the_machine():
     record = check(World(), PERSISTENT, budget="3s")
     assert (record.exit_code, record.machine.usable_cpus) == (3, 64)
+
+
+@pytest.mark.parametrize(("max_steps", "severity"), [(10_000, "warning"), (30_000, "error")])
+def test_max_steps_is_the_horizon_of_a_leak(max_steps, severity):
+    """An epoch has 3,125 steps, and memory runs out after about 20,000."""
+    record = check(World(leak_bytes=100_000), PERSISTENT, max_steps=max_steps)
+
+    assert found(record) == [("growth", severity)]
+    assert f"epoch 7, by step 21,875 of {max_steps:,} planned" in record.findings[0].message
+
+
+def test_max_steps_gives_a_stream_without_an_end_its_length():
+    world = World(shards=8, samples=10**9, leak_bytes=100_000)
+
+    assert found(check(world, RESTARTING, max_steps=30_000)) == [("growth", "error")]
+    assert found(check(world, RESTARTING, max_steps=3_000)) == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "epochs", "severity"),
+    [
+        (PERSISTENT, 100, "error"),
+        (Settings(32), 100, "error"),
+        (RESTARTING, 100, "warning"),
+        (PERSISTENT, 1, "warning"),
+    ],
+)
+def test_a_mutation_is_an_error_only_if_a_later_epoch_would_meet_it(settings, epochs, severity):
+    record = check(World(mutates=True), settings, epochs=epochs)
+
+    assert found(record) == [("dataset-mutated", severity)]
+
+
+def test_the_epoch_of_a_fault_is_never_the_rehearsals_own_count():
+    record = check(World(leak_bytes=40 * MIB), PERSISTENT)
+
+    assert {(one.code, one.epoch) for one in record.findings} <= {
+        ("host-memory", None),
+        ("growth", 1),
+    }
+    assert record.status == "unsafe"

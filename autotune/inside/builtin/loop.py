@@ -67,7 +67,7 @@ def _train(launch: Launch, local_rank: int) -> None:
     driver = Driver(job, link, loader, device, trains=trainer.trains)
     for batch in serve(driver, has_step=model is not None):
         try:
-            trainer.step(batch, driver.accumulation)
+            driver.losses.add_loss(trainer.step(batch, driver.accumulation))
         except (Exception, SystemExit) as error:
             trainer.forget_gradients()
             driver.step_error = error

@@ -84,11 +84,12 @@ class Trainer:
         dtype = _AUTOCAST_TYPES.get(self._job.precision)
         return torch.autocast(self._device.type, dtype) if dtype else contextlib.nullcontext()
 
-    def step(self, batch: Any, accumulation: int) -> None:
+    def step(self, batch: Any, accumulation: int) -> torch.Tensor | None:
+        """Return the loss, if there is a model."""
         if self._device.type != "cpu" or self._job.channels_last:
             batch = batches.to_device(batch, self._device, self._job.channels_last)
         if self._objective is None:
-            return
+            return None
         self._batches_accumulated += 1
         is_last = self._batches_accumulated >= accumulation
         syncs_later = not is_last and isinstance(self._objective, DistributedDataParallel)
@@ -109,6 +110,7 @@ class Trainer:
                 raise
             self._scaler.update()
             self.forget_gradients()
+        return loss
 
     def forget_gradients(self) -> None:
         self._batches_accumulated = 0

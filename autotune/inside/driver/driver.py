@@ -12,6 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from autotune.core.job import Job
 from autotune.inside import batches, lengths
 from autotune.inside.driver.device import Device
+from autotune.inside.driver.few_steps import FewSteps
+from autotune.inside.driver.finiteness import LossWatch
 from autotune.inside.driver.ranks import Ranks, UnevenStreams
 from autotune.inside.driver.unusual_batches import UnusualBatches
 from autotune.inside.link import Link
@@ -46,8 +48,13 @@ class Driver:
         self.paused_s = 0.0  # the time that a script has spent on other things than training
         self.tracer = TrialTracer(link.heartbeats, None, loader.dataset)
         self.unusual_batches = UnusualBatches()
+        self.losses, self.has_step = LossWatch(link.heartbeats.rank, self.warm_up_batches), trains
+        self.few_steps: FewSteps | None = None
+        if script and script.max_batches:  # hold back the last, after which it would not ask again
+            self.few_steps = FewSteps(script.max_batches - 1, 2 * script.batches_per_step)
         self.accumulation = 1
         self.last_step_s = 0.0
+        self.is_on_ready_batch = False  # and not on the loader's
         self.step_error: BaseException | None = None  # set by the training loop
         self._short_size: int | None = None
         self._steps_since_short = 0
@@ -110,8 +117,16 @@ class Driver:
         heartbeat = self.link.heartbeat
         heartbeat.index, heartbeat.phase = NO_INDEX, Phase.WARMING if warming else Phase.STEPPING
         self.stepped_indices.append(self.loader.last_indices)
-        started = self.now_s()
-        yield batch
+        started, cpu_started, few = self.now_s(), time.process_time(), self.few_steps
+        if few and not few.left:
+            few.stand_in()
+        else:
+            yield batch
+            self.link.heartbeats.instructions.steps += 1
+            if few:
+                cpu_s = time.process_time() - cpu_started
+                self.device.synchronize()
+                few.add(self.now_s() - started, cpu_s)
         self.last_step_s = self.now_s() - started
         if self.step_error:
             error, self.step_error = self.step_error, None
@@ -129,6 +144,7 @@ class Driver:
             waited_s = self.now_s() - started
             is_enough = tries >= _MIN_TRIES_FOR_OPTIMIZER and waited_s > _MIN_WAIT_FOR_OPTIMIZER_S
             is_late = waited_s > _MAX_WAIT_FOR_OPTIMIZER_S
+            is_late |= bool(self.few_steps and not self.few_steps.left)
             if self.ranks.any(self.optimizer_stepped or is_enough or is_late)[0]:
                 break
             yield from self.step(batches.shallow_copy(batch), samples, size)
@@ -169,8 +185,7 @@ class Driver:
         self.device.synchronize()
 
     def pause(self) -> None:
-        """Wait while the supervisor reads this rank's memory and descriptors."""
         device = self.device
-        self.link.send(Pause(self.loader.epoch_reads(), device.pinned_bytes(), device.live_bytes()))
-        self.link.receive()
-        self.link.heartbeat.progress += 1
+        self.link.pause(
+            Pause(self.loader.epoch_reads(), device.pinned_bytes(), device.live_bytes())
+        )

@@ -1,6 +1,6 @@
 """Drives a script by holding it inside one epoch, so that its loop runs the steps of every trial.
 
-The loop is never left, since a script then saves checkpoints. The process exits inside ``next()``.
+The process exits inside ``next()``. What the script does between epochs is left to ``whole_run``.
 """
 
 from __future__ import annotations
@@ -8,20 +8,24 @@ from __future__ import annotations
 import os
 import pickle
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from autotune.core import placeholders
+from autotune.core.error_text import exhausted_resource
 from autotune.core.errors import UsageError
 from autotune.core.job import Job
+from autotune.inside.driver import culprits
 from autotune.inside.driver.device import open_script_device
 from autotune.inside.driver.driver import Driver
+from autotune.inside.driver.script_batches import ScriptBatches
 from autotune.inside.driver.script_link import ScriptLink
-from autotune.inside.driver.serve import serve
+from autotune.inside.driver.serve import failure, serve
 from autotune.inside.hooks.discovery import Discovery, Identity
 from autotune.inside.hooks.large_opens import announce_large_opens
 from autotune.inside.hooks.patches import install_hooks
@@ -29,9 +33,10 @@ from autotune.inside.hooks.settings import TorchLoader, settings_of
 from autotune.inside.loader.base import END, Iterate, copy_with, only_groups_indices
 from autotune.inside.loader.trial_tracer import TrialTracer
 from autotune.inside.loader.wrap import wrap
+from autotune.wire.frames import describe
 from autotune.wire.heartbeat import Phase
 from autotune.wire.messages import LAUNCH_VARIABLE, Launch
-from autotune.wire.replies import ScriptFacts
+from autotune.wire.replies import RankError, ScriptEnded, ScriptFacts
 
 # What len(loader) reports: frameworks count their steps from it, and a trial needs many.
 _PRETENDED_BATCHES = 100_000
@@ -46,56 +51,97 @@ def install() -> None:
 
 class EndlessEpoch:
     def __init__(self, launch: Launch) -> None:
-        self._job, self._facts = Job(**launch.job), launch.script
-        self._script, self._discovery = ScriptLink(launch, self._job.nnodes), Discovery()
+        self._job, self._facts = Job(**launch.job), launch.briefing.facts
+        self._script = ScriptLink(launch, self._job.nnodes, self._failure, self._ended)
+        self._discovery = Discovery()
         self.built = self._discovery.built
+        self._driver: Driver | None = None
         self._batches: Iterator[Any] = iter(())
+        self._last_traced: tuple[TrialTracer, Any] | None = None  # and its dataset
         self._is_serving = False
         self._left_training_at: float | None = None
+        self._steps, self._delivered = 0, Counter[Identity]()
 
     def length(self, own: Callable[..., int], loader: TorchLoader) -> int:
         length = own(loader)
+        self._discovery.identity(loader)  # in every launch, since the order of first use counts
         is_training = self._facts and self._discovery.key(loader) == self._facts.loader_key
         pretends = is_training and length and not self._is_serving
         return max(length, _PRETENDED_BATCHES) if pretends else length
 
     def backward(self, tensors: Any) -> None:
         self._discovery.backward(tensors)
-        self._left_training_at = None
-        self._script.steps += 1
+        self._left_training_at, self._script.is_past_backward = None, True
+        self._steps += 1
+        if self._driver:
+            self._driver.losses.add_loss(tensors)
 
     def iterate(self, own: Iterate, loader: TorchLoader) -> Iterator[Any]:
         if self._is_serving or get_worker_info():  # a loader of ours, or one inside the dataset
             return own(loader)
-        batches = _Batches(self.next, loader, self._discovery.identity(loader), own)
+        batches, identity = _Batches(self.next, loader), self._discovery.identity(loader)
+        batches.identity, batches.own_iter = identity, own
+        self._discovery.passes[identity] += 1
         if not self._facts:
             batches.own = own(self._traced(loader))
-        elif not self._is_training_loader(batches.identity):
+        elif not self._is_training_pass(identity):
             self._left_training_at = self._left_training_at or time.perf_counter()
             batches.own = own(loader)
         return batches
 
     def _traced(self, loader: TorchLoader) -> TorchLoader:
         """Until the training loader is known, read in this process, where a fault can be named."""
-        TrialTracer(self._script.connect().heartbeats, None, loader.dataset)
+        tracer = TrialTracer(self._script.connect().heartbeats, None, loader.dataset)
+        self._last_traced = tracer, loader.dataset
         if loader.worker_init_fn or isinstance(loader.dataset, IterableDataset):
             return loader  # it may not work without its workers
         asked = None if placeholders.knobs(self._job.command) else self._job.batch_size
         own = settings_of(loader, only_groups_indices(loader.batch_sampler))
         return copy_with(loader, own.but(num_workers=0, batch_size=asked and asked.low))
 
-    def _is_training_loader(self, identity: Identity) -> bool:
+    def _is_training_pass(self, identity: Identity) -> bool:
         facts = self._facts
-        return bool(facts and (identity.key, identity.ordinal) == (facts.loader_key, facts.ordinal))
+        if not facts or (identity.key, identity.ordinal) != (facts.loader_key, facts.ordinal):
+            return False
+        return self._discovery.passes[identity] > facts.earlier_passes
+
+    def _failure(self, error: BaseException) -> object:
+        if self._driver:
+            return failure(self._driver, error)
+        raised, long_sample = describe(error), None
+        if self._last_traced and exhausted_resource(raised.text):
+            tracer, dataset = self._last_traced
+            long_sample = culprits.long_sample(dataset, culprits.whole_numbers(tracer.last_indices))
+        rank = self._script.connect().heartbeats.rank
+        return RankError(rank, raised, Phase.STARTING, long_sample=long_sample)
+
+    def _ended(self) -> object:
+        """Say how many batches the script took, so that the next launch can hold it back."""
+        try:
+            facts = self._facts or _training_loader(self._discovery, self._job.loader, True)
+        except UsageError as error:
+            return error.as_reply()
+        taken = sum(
+            n for one, n in self._delivered.items() if facts and one.key == facts.loader_key
+        )
+        if facts and facts.max_batches:  # sooner than before, as with early stopping
+            taken //= 2
+        return ScriptEnded(
+            self._steps, replace(facts, max_batches=max(1, taken)) if facts else None
+        )
 
     def next(self, batches: _Batches) -> Any:
         try:
             self._facts = self._facts or _training_loader(self._discovery, self._job.loader)
         except UsageError as error:
             self._script.end(error.as_reply())
-        if self._is_training_loader(batches.identity):
+        batches.is_served = batches.is_served or self._is_training_pass(batches.identity)
+        if batches.is_served:
             batches.own = None  # which stops its workers
-            return self._serve(batches)
+            batch = self._serve(batches)
+            self._delivered[batches.identity] += 1
+            self._script.is_past_backward = False
+            return batch
         assert batches.own is not None
         link = self._script.link
         if link and not self._facts:
@@ -110,15 +156,16 @@ class EndlessEpoch:
                 link.heartbeat.progress += 1
                 link.heartbeat.phase = link.heartbeat.phase if self._facts else Phase.STARTING
         self._discovery.delivered(batches.identity)
+        self._delivered[batches.identity] += not self._facts
         return batch
 
     def _serve(self, batches: _Batches) -> Any:
         self._is_serving = True
-        if self._script.driver is None:
-            self._script.driver = self._new_driver(batches.loader, batches.own_iter)
-            self._batches = serve(self._script.driver, has_step=True)
+        if self._driver is None:
+            self._driver = self._new_driver(batches.loader, batches.own_iter)
+            self._batches = serve(self._driver, has_step=True)
         elif self._left_training_at:
-            self._script.driver.paused_s += time.perf_counter() - self._left_training_at
+            self._driver.paused_s += time.perf_counter() - self._left_training_at
         self._left_training_at = None
         batch = next(self._batches, END)
         if batch is END:
@@ -142,9 +189,11 @@ class EndlessEpoch:
         return Driver(self._job, link, loader, device, self._facts)
 
 
-def _training_loader(discovery: Discovery, wanted: str | None) -> ScriptFacts | None:
+def _training_loader(
+    discovery: Discovery, wanted: str | None, has_ended: bool = False
+) -> ScriptFacts | None:
     """Return the loader to tune, once that is clear. ``wanted`` is the value of --loader."""
-    if not (found := discovery.training_loaders()):
+    if not (found := discovery.training_loaders(has_ended)):
         return None
     places = ", ".join(loader.location for loader in found)
     if len(found) > 1 and not wanted:
@@ -152,7 +201,9 @@ def _training_loader(discovery: Discovery, wanted: str | None) -> ScriptFacts | 
         raise UsageError(message, "Choose one with --loader FILE:LINE.")
     for one, per_step in found.items():
         if not wanted or _is_at(one.location, wanted):
-            return ScriptFacts(one.location, one.key, one.ordinal, discovery.device, per_step)
+            others = tuple(other.key for other in found if other != one)
+            uses = (per_step, discovery.earlier_passes.get(one, 0), others)
+            return ScriptFacts(one.location, one.key, one.ordinal, discovery.device, *uses)
     message = f"No training loader is built at {wanted}."
     raise UsageError(message, f"Give --loader one of: {places}.")
 
@@ -164,24 +215,7 @@ def _is_at(location: str, wanted: str) -> bool:
     return is_same and line == wanted_line
 
 
-@dataclass(eq=False)
-class _Batches:
-    """What the script gets from ``iter(loader)``."""
-
-    get_next: Callable[[_Batches], Any]
-    loader: TorchLoader
+class _Batches(ScriptBatches):
     identity: Identity
     own_iter: Iterate
-    own: Iterator[Any] | None = None
-
-    def __iter__(self) -> _Batches:
-        return self
-
-    def __next__(self) -> Any:
-        return self.get_next(self)
-
-    def __len__(self) -> int:
-        return len(self.loader)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("own"), name)
+    is_served = False

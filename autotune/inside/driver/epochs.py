@@ -6,9 +6,10 @@ from typing import Any
 
 from autotune.inside.batches import shallow_copy
 from autotune.inside.driver.driver import Driver, Steps
+from autotune.inside.driver.finiteness import NotFinite
 from autotune.inside.loader.thinned import read_count
 from autotune.inside.loader.trial_tracer import SkippedBatch
-from autotune.wire.replies import EpochReport
+from autotune.wire.replies import EpochReport, NonFinite
 from autotune.wire.requests import RunEpoch
 
 _SLOW_STEP_S = 0.3
@@ -24,6 +25,7 @@ class Epoch:
         self._samples = self._batches = self._steps = self._pauses = self._paused_at_batch = 0
         self._step_s = self._wait_s = self._paused_s = 0.0
         self._stopped = self._stepped_short_batch = self._paused_at_end = False
+        self._doubt: NonFinite | None = None
         self._started = time.perf_counter()
 
     def run(self) -> Steps[EpochReport]:
@@ -47,6 +49,9 @@ class Epoch:
             pool_cpu_share=loader.workers.pool_cpu_share(),
             device_bytes=driver.peak_bytes(),
             optimizer_stepped=driver.optimizer_stepped,
+            last_step_s=driver.last_step_s,
+            distinct_samples=loader.distinct_samples,
+            doubt=self._doubt,
         )
 
     def _consume(self, batch: Any, samples: int) -> Steps[None]:
@@ -54,12 +59,19 @@ class Epoch:
         self._samples += read_count(self._loader.last_indices) or samples
         self._batches += 1
         is_short, is_skipped = samples < (self._full_size or 0), isinstance(batch, SkippedBatch)
-        wants_step, any_skipped = driver.ranks.any(self._deserves_step(batch, is_short), is_skipped)
-        if wants_step and not any_skipped:
-            started = time.perf_counter()
-            yield from self._step(batch, samples)
+        is_unproven = self._is_unproven(batch, samples)
+        wants_step = self._deserves_step(batch, is_short)
+        wants_step, any_unproven, any_skipped = driver.ranks.any(
+            wants_step, is_unproven, is_skipped
+        )
+        if (wants_step or any_unproven) and not any_skipped:
+            started, is_real = (
+                time.perf_counter(),
+                not driver.few_steps or driver.few_steps.left > 0,
+            )
+            yield from self._watched_step(batch, samples, any_unproven)
             self._step_s += time.perf_counter() - started
-            self._steps += 1
+            self._steps += is_real
             self._stepped_short_batch |= is_short
         pause_is_due, is_late = driver.ranks.any(self._pause_is_due(), self._is_out_of_time())
         if is_late:
@@ -74,6 +86,37 @@ class Epoch:
             self._paused_s += time.perf_counter() - started
             self._pauses += 1
             self._paused_at_batch = self._batches
+
+    def _is_unproven(self, batch: Any, samples: int) -> bool:
+        """Whether a step must show if this batch's NaNs do harm. Without a step, judge it here."""
+        driver, losses = self._driver, self._driver.losses
+        if (
+            self._request.without_steps
+            or losses.is_spoilt
+            or not losses.is_unproven(batch, samples)
+        ):
+            return False
+        if driver.has_step and not (driver.few_steps and not driver.few_steps.left):
+            return True
+        losses.add_batch(batch, samples, self._loader.dataset, self._loader.last_indices)
+        if losses.first_field_is_void(batch):
+            raise NotFinite(losses.blame(None))
+        self._doubt = self._doubt or losses.blame(None)
+        return False
+
+    def _watched_step(self, batch: Any, samples: int, is_unproven: bool) -> Steps[None]:
+        driver, losses = self._driver, self._driver.losses
+        # Repeat a doubtful batch until a script that fetches ahead has surely stepped on it.
+        for _ in range(driver.warm_up_batches if is_unproven else 1):
+            if driver.has_step:
+                losses.add_batch(batch, samples, self._loader.dataset, self._loader.last_indices)
+            yield from self._step(shallow_copy(batch) if is_unproven else batch, samples)
+            if not (found := losses.verdict()):
+                continue
+            if found.field is not None or self._request.order.one_by_one:
+                raise NotFinite(found)
+            # The batch is finite, so the rehearsal's own odd steps may be to blame.
+            self._doubt, losses.is_spoilt = found, True
 
     def _step(self, batch: Any, samples: int) -> Steps[None]:
         driver, size = self._driver, self._full_size
@@ -106,6 +149,8 @@ class Epoch:
             return False
         if self._driver.unusual_batches.is_new(batch, is_short) or not has_settled:
             return True
+        if self._driver.few_steps:  # keep them for unusual batches
+            return False
         step_s = self._step_s + self._driver.last_step_s
         return not self._stopped and step_s < self._request.step_share * self._elapsed_s()
 

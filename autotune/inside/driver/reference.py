@@ -18,7 +18,7 @@ _MIN_READS = 8
 
 
 @contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
+def one_thread() -> Iterator[None]:
     """Use one thread, as workers do: the last bits of a sum depend on the number of threads."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -39,7 +39,7 @@ def read(driver: Driver, request: ReadWithoutWorkers) -> list[Fingerprint]:
     read_sample = driver.loader.sample_reader(driver.tracer)
     found: list[Fingerprint] = []
     rank, deadline = driver.link.heartbeats.rank, None
-    with _one_thread():
+    with one_thread():
         for position, (index, is_seeded) in enumerate(request.reads):
             with seeded(index) if is_seeded else contextlib.nullcontext():
                 sample = read_sample(index)
@@ -57,7 +57,7 @@ def count_stream(driver: Driver, request: CountStream) -> int | None:
     """Return the stream's length, or None if it does not end in time."""
     _begin(driver, request.epoch, Mode.FINGERPRINT, request.noted_reads)
     deadline, length = time.perf_counter() + request.max_s, 0
-    with _one_thread():
+    with one_thread():
         for _ in driver.tracer.stream():
             length += 1
             if time.perf_counter() > deadline:

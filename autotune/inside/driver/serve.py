@@ -7,21 +7,25 @@ from typing import Any
 
 import torch
 
-from autotune.core.error_text import is_recoverable_oom
+from autotune.core.error_text import exhausted_resource, is_recoverable_oom
 from autotune.core.errors import UsageError
-from autotune.inside.driver import reference
+from autotune.frameworks import webdataset
+from autotune.inside.driver import culprits, reference
 from autotune.inside.driver.costs import SamplePool
 from autotune.inside.driver.device import broken_installation
 from autotune.inside.driver.driver import Driver, Steps
 from autotune.inside.driver.epochs import Epoch
+from autotune.inside.driver.finiteness import NotFinite
 from autotune.inside.driver.length_columns import look_up_lengths
+from autotune.inside.driver.mutation import find_mutation
 from autotune.inside.driver.ranks import UnevenStreams
 from autotune.inside.driver.steps import step_on_longest, time_step
 from autotune.inside.driver.timing import measure
 from autotune.inside.loader.fake_worker import count_shards, pose_as_only_worker
+from autotune.inside.loader.order import advances_its_epoch, repeats_despite_set_epoch
 from autotune.inside.loader.pickling import why_not_picklable
 from autotune.wire import requests
-from autotune.wire.frames import describe
+from autotune.wire.frames import definition_of, describe
 from autotune.wire.heartbeat import Phase
 from autotune.wire.replies import RankError, Workload
 
@@ -38,13 +42,15 @@ def serve(driver: Driver, has_step: bool) -> Iterator[Any]:
         if request is None:
             return
         link.heartbeat.phase = Phase.WAITING
+        driver.is_on_ready_batch = isinstance(request, requests.TimeStep | requests.StepOnLongest)
         try:
             reply = yield from _answer(driver, pool, request)
         except UsageError as error:
             reply = error.as_reply()
+        except NotFinite as error:
+            reply = error.found
         except (Exception, SystemExit) as error:
-            is_ready_step = isinstance(request, requests.TimeStep | requests.StepOnLongest)
-            reply = failure(driver, error, may_recover=is_ready_step)
+            reply = failure(driver, error)
 
 
 def _answer(driver: Driver, pool: SamplePool, request: requests.Request[Any]) -> Steps[Any]:
@@ -69,16 +75,26 @@ def _answer(driver: Driver, pool: SamplePool, request: requests.Request[Any]) ->
             return reference.read(driver, request)
         case requests.CountStream():
             return reference.count_stream(driver, request)
+        case requests.FindMutation():
+            return find_mutation(driver, request)
+        case requests.CompareOrders():
+            return repeats_despite_set_epoch(driver.loader.template)
         case requests.TryPickling():
             return why_not_picklable(driver.loader.template)
     raise TypeError(f"unknown request {request!r}")
 
 
-def failure(driver: Driver, error: BaseException, may_recover: bool = False) -> object:
+def failure(driver: Driver, error: BaseException) -> object:
     if refusal := broken_installation(error):
         return refusal.as_reply()
     raised = describe(error)
-    stepped = (index for batch in driver.stepped_indices for index in batch)
+    stepped = culprits.whole_numbers(index for batch in driver.stepped_indices for index in batch)
+    may_recover, long_sample = driver.is_on_ready_batch, None
+    in_step = driver.link.heartbeat.phase in (Phase.WARMING, Phase.STEPPING)
+    if in_step and exhausted_resource(raised.text) and not may_recover:
+        last = list(driver.stepped_indices)[-driver.warm_up_batches :]
+        indices = culprits.whole_numbers(index for batch in last[::-1] for index in batch)
+        long_sample = culprits.long_sample(driver.loader.dataset, indices)
     return RankError(
         driver.link.heartbeats.rank,
         raised,
@@ -87,13 +103,14 @@ def failure(driver: Driver, error: BaseException, may_recover: bool = False) -> 
         worker_statuses=driver.loader.workers.exit_statuses(),
         uneven_ranks=isinstance(error, UnevenStreams),
         recovered=may_recover and driver.ranks.size == 1 and is_recoverable_oom(raised.text),
-        stepped_indices=tuple(dict.fromkeys(one for one in stepped if isinstance(one, int))),
+        stepped_indices=stepped,
+        long_sample=long_sample,
     )
 
 
 def _workload(driver: Driver, has_step: bool) -> Workload:
     loader, device = driver.loader, driver.device.info()
-    own = loader.own_settings()
+    own, own_init = loader.own_settings(), loader.template.worker_init_fn
     start_method = multiprocessing.get_start_method(allow_none=True)
     return Workload(
         device=device,
@@ -101,12 +118,17 @@ def _workload(driver: Driver, has_step: bool) -> Workload:
         script=driver.script,
         length=loader.length,
         batches=loader.own_batches,
+        population=loader.population,
         has_length=loader.can_replay and bool(loader.length or loader.own_batches),
         can_replay=loader.can_replay,
         splits_itself=loader.splits_itself,
         shuffles=loader.can_replay and not loader.is_own,
         has_step=has_step,
         has_set_epoch=hasattr(loader.dataset, "set_epoch"),
+        advances_epoch=advances_its_epoch(loader.dataset),
+        resamples=webdataset.resamples(loader.dataset),
+        worker_init_location=definition_of(own_init) if own_init else None,
+        samples_per_worker=webdataset.samples_per_worker(loader.dataset),
         can_change_batch_size=loader.forms_batches or bool(loader.stated_batch_size),
         forms_batches=loader.forms_batches,
         own_settings=own.but(pin_memory=own.pin_memory and device.can_pin)

@@ -1,7 +1,6 @@
 """Finding a script's training loader: the one whose batches are followed by backward()."""
 
 import sys
-import traceback
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +8,10 @@ from typing import Any
 import torch
 
 from autotune.inside.hooks.settings import TorchLoader
-from autotune.wire.frames import Frame, user_location
+from autotune.wire.frames import Frame, frames_of, user_location
 
 _STEPS_WATCHED = 3
+_MAX_FETCHED_AHEAD = 1  # beyond this, a pass that ends before any step was not for training
 
 
 def length_of(sized: Any) -> int | None:
@@ -38,18 +38,20 @@ class Discovery:
         self._ended: set[Identity] = set()
         self._steps: list[Counter[Identity]] = []
         self.device = "cpu"
+        self.passes: Counter[Identity] = Counter()
+        self.earlier_passes: dict[Identity, int] = {}  # up to the last that ended untrained on
 
     def built(self, loader: TorchLoader) -> None:
-        stack = traceback.walk_stack(sys._getframe(1))
-        frames = [Frame(f.f_code.co_filename, line, f.f_code.co_name) for f, line in stack]
-        location = user_location([f for f in reversed(frames) if not _is_subclass_init(f, loader)])
+        frames = frames_of(sys._getframe(1))
+        location = user_location([f for f in frames if not _is_subclass_init(f, loader)])
         vars(loader)["_dltune_location"] = location or "?"
         # Keep a dataset's first location: later ones are a framework rebuilding the loader.
         self._locations.setdefault(id(loader.dataset), location or "?")
 
     def key(self, loader: TorchLoader) -> str:
         built_at = vars(loader).get("_dltune_location", "?")
-        return f"{built_at} {type(loader.dataset).__name__} {length_of(loader.dataset)}"
+        kinds = f"{type(loader.dataset).__name__} {type(loader.sampler).__name__}"
+        return f"{built_at} {kinds} {length_of(loader.dataset)}"
 
     def identity(self, loader: TorchLoader) -> Identity:
         key = self.key(loader)
@@ -68,19 +70,24 @@ class Discovery:
 
     def ended(self, loader: Identity) -> None:
         self._ended.add(loader)
+        if not self._steps and self._pending[loader] > _MAX_FETCHED_AHEAD:
+            self.earlier_passes[loader] = self.passes[loader]
 
     def backward(self, tensors: Any) -> None:
+        for one in self._pending if not self._steps else ():
+            if self.earlier_passes.get(one) == self.passes[one]:  # it was only fetched ahead
+                self.earlier_passes[one] -= 1
         if self._pending and len(self._steps) < _STEPS_WATCHED:
             self._steps.append(self._pending)
         self._pending = Counter()
         first = tensors if isinstance(tensors, torch.Tensor) else next(iter(tensors), None)
         self.device = getattr(first, "device", torch.device("cpu")).type
 
-    def training_loaders(self) -> dict[Identity, int]:
+    def training_loaders(self, has_ended: bool = False) -> dict[Identity, int]:
         """Return each loader that is trained on, with its batches per step. Empty until known."""
-        if len(self._steps) < _STEPS_WATCHED:
+        if len(self._steps) < _STEPS_WATCHED and not has_ended:
             return {}
-        later = self._steps[1:]  # a sanity check, say, may have run before the first step
+        later = self._steps[1:] or self._steps  # a sanity check may run before the first step
         return {one: max(step[one] for step in later) for step in later for one in step}
 
 

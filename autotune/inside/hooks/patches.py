@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from autotune.inside.hooks.settings import TorchLoader
 
 
-def _around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Have ``wrapper`` called in place of a function, with that function as its first argument."""
     own = getattr(owner, name)
 
@@ -27,7 +27,8 @@ class Hooks(Protocol):
     def built(self, loader: TorchLoader) -> None: ...
     def iterate(self, own: Callable[..., Iterator[Any]], loader: TorchLoader) -> Iterator[Any]: ...
     def length(self, own: Callable[..., int], loader: TorchLoader) -> int: ...
-    def backward(self, tensors: Any) -> None: ...
+    def backward(self, tensors: Any) -> None:
+        """Called once a backward pass from these tensors has returned."""
 
 
 def install_hooks(hooks: Hooks) -> None:
@@ -36,16 +37,16 @@ def install_hooks(hooks: Hooks) -> None:
         hooks.built(loader)
 
     def backward(own: Callable[..., None], tensors: Any, *arguments: Any, **keywords: Any) -> None:
-        hooks.backward(tensors)
         own(tensors, *arguments, **keywords)
+        hooks.backward(tensors)
 
     def patch(kind: type[TorchLoader]) -> None:
         # Patch only classes that make their own iterator: other subclasses call DataLoader's.
         if {"__iter__", "_get_iterator"} <= vars(kind).keys():
-            _around(kind, "__init__", init)
-            _around(kind, "__iter__", hooks.iterate)
+            around(kind, "__init__", init)
+            around(kind, "__iter__", hooks.iterate)
         if "__len__" in vars(kind):
-            _around(kind, "__len__", hooks.length)
+            around(kind, "__len__", hooks.length)
 
     def on_subclass(kind: type[TorchLoader], /, **keywords: Any) -> None:
         super(DataLoader, kind).__init_subclass__(**keywords)
@@ -53,4 +54,4 @@ def install_hooks(hooks: Hooks) -> None:
 
     patch(DataLoader)
     DataLoader.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment,method-assign]
-    _around(torch.autograd, "backward", backward)
+    around(torch.autograd, "backward", backward)

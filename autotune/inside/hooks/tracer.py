@@ -8,6 +8,7 @@ import os
 import pickle
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -48,6 +49,7 @@ class Tracer:
         # Open the notes now: descriptors may have run out by the time there is an error to note.
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
         self._notes = os.open(heartbeats.notes_path, flags)
+        weakref.finalize(self, os.close, self._notes).atexit = False
         self._in_bulk = _reads_in_bulk(dataset)
         self._batch: Sequence[Any] = ()
         self.begin_epoch()
@@ -55,6 +57,10 @@ class Tracer:
 
     def begin_epoch(self) -> None:
         self._position = 0
+
+    @property
+    def last_indices(self) -> Sequence[Any]:
+        return self._batch
 
     def _traced_fetcher(
         self, kind: Any, dataset: Any, auto_collation: bool, collate_fn: Any, drop_last: bool
@@ -175,7 +181,10 @@ class Tracer:
     ) -> None:
         batch = tuple(n for n in map(_as_number, self._batch) if n is not None)
         rank, raised = self._heartbeats.rank, describe(error)
-        self._note(BadSample(rank, self._worker, index, batch, raised, in_collate, oddity))
+        told, is_worker = self._heartbeats.instructions, self._worker is not None
+        is_restarting = is_worker and told.starts > 1 and not self._heartbeat.progress
+        where = (in_collate, oddity, told.loader, is_restarting)
+        self._note(BadSample(rank, self._worker, index, batch, raised, *where))
         self._heartbeat.phase = self._resting
 
     def _note(self, note: object) -> None:

@@ -48,7 +48,8 @@ class Loader(ABC):
 
     can_replay: ClassVar[bool]  # these two are explained in Workload
     splits_itself: ClassVar[bool]
-    sampler_bytes = 0
+    sampler_bytes = distinct_samples = 0
+    population: int | None = None
 
     def __init__(
         self, template: TorchLoader, heartbeats: HeartbeatFile, is_own: bool, iterate: Iterate
@@ -138,6 +139,7 @@ class Loader(ABC):
         self.close()
         self.settings, self._open = settings, self.copy_with(settings)
         self._sizes_are_readable: bool | None = None
+        self._heartbeats.instructions.starts = 0
         vars(self._open).update(
             worker_init_fn=WorkerStart(self._heartbeats, self.template.worker_init_fn, TrialTracer),
             # Catch the workers here: a subclass's __iter__ may hide torch's iterator.
@@ -178,6 +180,7 @@ class Loader(ABC):
         self._heartbeat.phase, self._heartbeat.batches = Phase.WAITING, 0
         if not (self.settings.persistent_workers and self.workers.processes):
             self._iterator, self.workers.iterator = iter(()), None
+            self._heartbeats.instructions.starts += 1
             self._heartbeats.expect_workers(self.settings.num_workers)
         self._reads_before = sum(process.reads for process in self._heartbeats.processes())
         self._iterator = self._iterate(self._open)

@@ -1,16 +1,21 @@
 """A loader of a map-style dataset, whose batches dltune plans index by index."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
+from torch import distributed
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
+from autotune.inside.driver.ranks import is_distributed
 from autotune.inside.hooks.discovery import length_of
 from autotune.inside.hooks.settings import TorchLoader
 from autotune.inside.hooks.tracer import Tracer
 from autotune.inside.loader.base import Loader, empty_dataset
 from autotune.inside.loader.indices import IndexSource, Shuffle
+from autotune.inside.loader.thinned import read_count
 from autotune.wire.heartbeat import Mode
 from autotune.wire.requests import Order
 from autotune.wire.settings import Settings
@@ -56,6 +61,12 @@ class IndexedLoader(Loader):
             sampler = Shuffle(len(self.dataset))
             self.sampler_bytes = len(sampler) * _SAMPLER_BYTES_PER_SAMPLE
         self._indices = IndexSource(sampler, whole_batches=not self.forms_batches)
+        drawn_from = length_of(getattr(sampler, "indices", self.dataset)) or 0
+        ranks = distributed.get_world_size() if is_distributed() else 1
+        leaves_some_out = ranks * ((self._item_count() or drawn_from) + 1) <= drawn_from
+        if self.forms_batches and (leaves_some_out or getattr(sampler, "replacement", False)):
+            self.population = drawn_from
+            self._is_read = np.full(len(self.dataset), False)  # all at once, so that it never grows
         if self._item_count() == 0:
             raise empty_dataset("it has no samples to read")
 
@@ -108,10 +119,16 @@ class IndexedLoader(Loader):
         if not (indices and self.collates):
             return super()._samples_in(batch)
         self.last_indices = indices
+        if self.population:
+            with contextlib.suppress(IndexError):  # a sampler may give keys of its own
+                read = np.unique(indices[: read_count(indices)])
+                self.distinct_samples += int(np.sum(~self._is_read[read]))
+                self._is_read[read] = True
         return len(indices)
 
     def indices(self) -> Iterator[Any]:
-        return (index for (index,) in self._indices.batches(0, 1))
+        planned = self._indices.batches(0, 1)
+        return chain.from_iterable(planned) if self.collates else planned
 
     def busy_workers(self) -> int:
         return self.settings.num_workers

@@ -12,6 +12,7 @@ from autotune.inside.loader.thinned import Thinned, read_count
 from autotune.wire.requests import Order
 
 _BLOCK = 16_384
+_FRUITLESS_DRAWS_PER_SAMPLE = 20
 _GOLDEN_SECTION = 0.6180339887
 # What the data check needs to tell repeats from chance: from each worker, and from all.
 _MIN_MIRRORED_READS, _MIN_MIRRORED_TOTAL = 10, 32
@@ -115,6 +116,10 @@ class IndexSource:
     def _unread(self, order: Order, batch_size: int | None, workers: int) -> Iterator[Any]:
         """Yield a long epoch's batches. Thinning spares the first round, for its real peak."""
         reads = order.reads_per_batch
+        if order.distinct:
+            distinct = _distinct(self._items(0))
+            yield from iter(lambda: list(islice(distinct, self.full_size(batch_size))), [])
+            return
         if not reads or self.whole_batches:
             yield from self.batches(order.start, batch_size)
             return
@@ -143,6 +148,19 @@ class IndexSource:
         mirrored = [batch for batch in block[: order.mirrored_rounds] for _ in range(workers)]
         tail = [block[0][:short_size]] if order.short_tail and short_size else []
         return mirrored + block[order.mirrored_rounds :] + tail
+
+
+def _distinct(items: Iterable[Any]) -> Iterator[Any]:
+    """Yield each item once, until so many draws in a row have brought no new one."""
+    seen, fruitless = set(), 0
+    for item in items:
+        fruitless += 1
+        if item not in seen:
+            seen.add(item)
+            fruitless = 0
+            yield item
+        elif fruitless > _FRUITLESS_DRAWS_PER_SAMPLE * len(seen):
+            return
 
 
 def _without(skip: frozenset[int], batch: Any) -> Any:

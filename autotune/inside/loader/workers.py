@@ -9,6 +9,12 @@ from autotune.wire.heartbeat import HeartbeatFile, Phase
 _SETTLE_S = 0.012  # long enough for an idle worker to pick up a waiting request
 
 
+def with_workers(iterator: Any) -> Any:
+    """Return the iterator of torch's that has the workers, or None. PyG wraps it once more."""
+    parts = (iterator, *getattr(iterator, "__dict__", {}).values())
+    return next((one for one in parts if hasattr(one, "_workers")), None)
+
+
 class Workers:
     def __init__(self, heartbeats: HeartbeatFile) -> None:
         self._heartbeats = heartbeats
@@ -18,8 +24,7 @@ class Workers:
     def adopt(self, get_iterator: Callable[[], Any]) -> Any:
         """Call a loader's ``_get_iterator``, and keep hold of the workers that it starts."""
         made = get_iterator()
-        parts = (made, *getattr(made, "__dict__", {}).values())  # PyG wraps it once more
-        self.iterator = next((one for one in parts if hasattr(one, "_workers")), None)
+        self.iterator = with_workers(made)
         self.processes = list(getattr(self.iterator, "_workers", ()))
         for number, process in enumerate(self.processes):  # one may hang before it reports itself
             self._heartbeats.of(number).pid = process.pid

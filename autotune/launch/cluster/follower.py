@@ -54,7 +54,7 @@ class Follower:
                 return None
             if isinstance(request, messages.Start):
                 job = self._job.model_copy(update={"nproc_per_node": request.ranks_per_node})
-                return self._node.start(job, request.settings, request.facts)
+                return self._node.start(job, request.settings, request.briefing)
             return self._node.run(request)
         except messages.Interrupted:
             return None

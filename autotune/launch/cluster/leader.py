@@ -16,7 +16,8 @@ from autotune.launch.node import Node
 from autotune.launch.session import OnPoll
 from autotune.monitor.failing_rank import is_bystander
 from autotune.wire.heartbeat import ProcessState
-from autotune.wire.replies import Refused, ScriptFacts, Workload
+from autotune.wire.messages import Briefing
+from autotune.wire.replies import Refused, Workload
 from autotune.wire.requests import ReplyT, Request
 from autotune.wire.settings import Settings
 
@@ -105,9 +106,9 @@ class Cluster(Node):
             self._take_replies(_POLL_S)
         return min(failures, key=_is_bystander)
 
-    def start(self, job: Job, settings: Settings, facts: ScriptFacts | None) -> Answer[Workload]:
-        request = messages.Start(settings, facts, job.nproc_per_node)
-        return self._everywhere(request, lambda: Node.start(self, job, settings, facts))
+    def start(self, job: Job, settings: Settings, briefing: Briefing) -> Answer[Workload]:
+        request = messages.Start(settings, briefing, job.nproc_per_node)
+        return self._everywhere(request, lambda: Node.start(self, job, settings, briefing))
 
     def run(self, request: Request[ReplyT]) -> Answer[ReplyT]:
         return self._everywhere(request, lambda: Node.run(self, request))
@@ -138,4 +139,5 @@ def _merged(answers: list[Answer[ReplyT]]) -> Answer[ReplyT]:
         loads=[one for answer in answers for one in answer.loads],
         lengths=[one for answer in answers for one in answer.lengths],
         is_disturbed=any(answer.is_disturbed for answer in answers),
+        script=answers[0].script,
     )

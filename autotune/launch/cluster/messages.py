@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotune.core.usage import Host
-from autotune.wire.replies import ScriptFacts
+from autotune.wire.messages import Briefing
 from autotune.wire.settings import Settings
 
 OWN_TO_EACH_NODE = {"node_rank", "rdzv_endpoint", "max_memory", "budget", "allow_write", "command"}
@@ -19,7 +19,7 @@ class Introduction:
 @dataclass(frozen=True)
 class Start:
     settings: Settings
-    facts: ScriptFacts | None
+    briefing: Briefing
     ranks_per_node: int | None
 
 

@@ -1,0 +1,117 @@
+"""Whether reading a sample changes the one that the dataset stores.
+
+Seeded reads of a sample can also differ through a generator on the dataset, or through the sample
+read before. Those follow every read. A change to the stored sample follows only its own.
+"""
+
+import multiprocessing
+import time
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any
+
+from autotune.core.error_text import headline
+from autotune.inside import batches
+from autotune.inside.driver.culprits import whole_numbers
+from autotune.inside.driver.driver import Driver
+from autotune.inside.driver.reference import one_thread
+from autotune.inside.loader.trial_tracer import seeded
+from autotune.wire.frames import definition_of, describe
+from autotune.wire.replies import Mutation
+from autotune.wire.requests import FindMutation
+
+Hashes = dict[str, int]
+_SKIPPED = 200  # the first samples, which short epochs may have read until they changed no more
+_SCREENED, _CONFIRMED = 24, 4
+# Vary the seed in between: masking in place, say, changes nothing more under the same one.
+_SEEDS = (0, 1, 0, 2, 0)
+_CHILD_WAIT_S = 10.0
+
+
+def find_mutation(driver: Driver, request: FindMutation) -> Mutation | None:
+    driver.read_here(request.mode)
+    indices = whole_numbers(islice(driver.loader.indices(), _SKIPPED, _SKIPPED + _SCREENED))
+    dataset, deadline = driver.loader.dataset, time.perf_counter() + request.max_s
+    while isinstance(getattr(dataset, "indices", None), Sequence) and hasattr(dataset, "dataset"):
+        dataset = dataset.dataset  # a Subset
+    location = definition_of(dataset.__getitem__)
+
+    def read(index: int, seed: int) -> Hashes:
+        with seeded(seed):
+            return batches.fingerprint(driver.tracer.read_one(index))
+
+    with one_thread():
+        for index in request.indices or indices:
+            reads, errors = _attempts(read, index)
+            if len(reads) == 1 and errors:
+                return Mutation(index, f"a second read raises {errors[0]}", location)
+            if not errors and reads[0] != reads[-1]:
+                others = [one for one in indices if one != index]
+                field = _field_that_follows_its_own_reads(read, index, others)
+                return (
+                    Mutation(index, f"sample{field} changes", location)
+                    if field is not None
+                    else None
+                )
+            if time.perf_counter() > deadline:
+                break
+    return None
+
+
+def _attempts(read: Callable[[int, int], Hashes], index: int) -> tuple[list[Hashes], list[str]]:
+    """Read it thrice. If the first read fails, the sample is simply broken."""
+    reads, errors = [], []
+    for seed in _SEEDS[:3]:
+        try:
+            reads.append(read(index, seed))
+        except Exception as error:
+            errors.append(headline(describe(error).text))
+            if not reads:
+                break
+    return reads, errors
+
+
+def _field_that_follows_its_own_reads(
+    read: Callable[[int, int], Hashes], first: int, others: Sequence[int]
+) -> str | None:
+    if not others or "fork" not in multiprocessing.get_all_start_methods():
+        return None
+    agreeing: set[str] | None = None
+    changing: set[str] = set()
+    for index in [first, *others[1:]][:_CONFIRMED]:
+        interleaved = _in_a_copy_of_this_process(read, index, others[0])
+        try:
+            alone = [read(index, seed) for seed in _SEEDS]
+        except Exception:
+            return None
+        if interleaved is None:
+            return None
+        pairs = list(zip(alone, interleaved, strict=True))
+        agreeing = set(alone[0]) if agreeing is None else agreeing
+        agreeing = {f for f in agreeing if all(a.get(f) == b.get(f) for a, b in pairs)}
+        changing |= {f for f in alone[0] if len({one.get(f) for one in alone[::2]}) > 1}
+        if changing and not changing & agreeing:
+            return None
+    return min(changing & (agreeing or set()), default=None)
+
+
+def _in_a_copy_of_this_process(
+    read: Callable[[int, int], Hashes], index: int, other: int
+) -> list[Hashes] | None:
+    """Return the reads of a sample, each after one of another, from the dataset as it is now."""
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+
+    def work() -> None:
+        try:
+            sender.send([(read(other, seed), read(index, seed))[1] for seed in _SEEDS])
+        except Exception:
+            sender.send(None)
+
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    try:
+        found: Any = receiver.recv() if receiver.poll(_CHILD_WAIT_S) else None
+    finally:
+        child.kill()
+        child.join()
+    return found  # type: ignore[no-any-return]

@@ -1,0 +1,70 @@
+"""A script's whole run: the plan by which its epochs are shortened, and the report on them."""
+
+from dataclasses import dataclass
+
+from autotune.wire.requests import Request
+from autotune.wire.settings import Settings
+
+
+@dataclass(frozen=True)
+class Kept:
+    """What a script still holds of the batches that a loader has delivered."""
+
+    delivered: int = 0
+    batches: int = 0
+    size_bytes: int = 0
+    shared_bytes: int = 0
+    files: int = 0
+
+
+@dataclass(frozen=True)
+class LoaderUse:
+    """What a script has done with one loader. A pass is one ``iter(loader)``."""
+
+    location: str
+    settings: Settings
+    trains: bool
+    can_replay: bool = True
+    batches: int | None = None  # in a real pass
+    cut_to: int | None = None  # batches, if its passes were shortened
+    passes: int = 0
+    lone_passes: int = 0  # that were left after their first batch
+    delivered: int = 0
+    iterated_at: str | None = None
+    is_mid_epoch: bool = False  # it ran while the training loader had batches to come
+    is_unreached: bool = False  # the script had not used it when the time was up
+    samples_read: int = 0
+    is_read_whole: bool = False
+    repeats_order: bool = False
+    has_set_epoch: bool = False
+    kept_by_epoch: tuple[Kept, ...] = ()  # once each had ended
+    kept_in_pass: Kept = Kept()  # at the last batch of its first shortened pass
+    holder: str | None = None  # the variable that holds them
+    kept_at: str | None = None
+
+
+@dataclass(frozen=True)
+class ScriptReport:
+    loaders: dict[int, LoaderUse]  # by number; the tuned one is 0
+    epochs_ended: int = 0
+    steps: int = 0
+    epoch_steps: float = 0.0  # in those that have ended
+    has_ended: bool = False  # by itself, or at the end of the planned run
+    lacked_disk: bool = False
+    device_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class RunScript(Request[ScriptReport | None]):
+    """Launch the script anew, and let it go round. Only each node's first rank gives a report."""
+
+    settings: Settings
+    max_s: float
+    max_epochs: int
+    batches: int | None  # in a pass over a training loader; None leaves it whole
+    other_batches: int | None
+    survey_s: float = 0.0  # to read each other loader beyond those
+    reads_others_whole: bool = False  # in the script's first pass over each
+    keeps_length: bool = False  # len(loader) stays true, and passes only end early
+    stretched: tuple[int, int] | None = None  # a loader, and the batches in its passes
+    replays: bool = False  # every pass reads the samples of the first

@@ -1,0 +1,81 @@
+"""Lightning or the Hugging Face Trainer, on long epochs, with validation and checkpoints.
+
+python with_validation.py lightning|trainer epochs|steps [bad-metric]
+"""
+
+import sys
+
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+FRAMEWORK, INTERVAL, *FAULT = sys.argv[1:]
+
+
+def metric():
+    return {"accuracy": 1.0}["acuracy" if FAULT else "accuracy"]
+
+
+def with_lightning():
+    import lightning
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Linear(8, 2)
+
+        def training_step(self, batch, batch_idx):
+            return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+        def validation_step(self, batch, batch_idx):
+            self.log("loss", torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1]))
+
+        def on_validation_epoch_end(self):
+            if not self.trainer.sanity_checking:
+                metric()
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), lr=0.01)
+            steps = self.trainer.estimated_stepping_batches
+            schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, steps)
+            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    def loader(length, **options):
+        rows = TensorDataset(torch.randn(length, 8), torch.arange(length) % 2)
+        return DataLoader(rows, 16, num_workers=2, **options)
+
+    every = {"val_check_interval": 500} if INTERVAL == "steps" else {}
+    saving = ModelCheckpoint("runs", monitor="loss", save_last=True)
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=20, callbacks=[saving], **every)
+    trainer.fit(Module(), loader(16_000, shuffle=True), loader(800))
+
+
+def with_trainer():
+    import transformers
+    from with_hugging_face import pad, tiny_config
+
+    def sentences(length):
+        return [{"input_ids": torch.arange(1, 9), "labels": n % 2} for n in range(length)]
+
+    strategy = "steps" if INTERVAL == "steps" else "epoch"
+    arguments = transformers.TrainingArguments(
+        "runs",
+        per_device_train_batch_size=16,
+        gradient_accumulation_steps=2,
+        dataloader_num_workers=2,
+        eval_strategy=strategy,
+        save_strategy=strategy,
+        save_total_limit=1,
+        warmup_steps=10,
+        use_cpu=True,
+        **({"max_steps": 100_000, "eval_steps": 500} if INTERVAL == "steps" else {}),
+    )
+    model = transformers.BertForSequenceClassification(tiny_config())
+    data = (sentences(8000), sentences(400))
+    transformers.Trainer(
+        model, arguments, pad, *data, compute_metrics=lambda _: {"accuracy": metric()}
+    ).train()
+
+
+if __name__ == "__main__":
+    with_lightning() if FRAMEWORK == "lightning" else with_trainer()

@@ -1,0 +1,108 @@
+"""What a script's own epochs are taken to mean, with a Runner that answers from a function."""
+
+from dataclasses import replace
+
+import pytest
+from fake_runner import context_for
+from world import World
+
+from autotune.core.answers import Answer, TrialFailed
+from autotune.core.errors import GuardRefused
+from autotune.core.finding import Origin, make_finding
+from autotune.core.units import GIB, KIB, MIB
+from autotune.core.usage import Reading, Usage
+from autotune.diagnose.projection import Horizon
+from autotune.stages.rehearsal_result import Observations
+from autotune.stages.whole_run import WholeRun
+from autotune.wire.replies import ScriptFacts
+from autotune.wire.settings import Settings
+from autotune.wire.whole_run import Kept, LoaderUse, ScriptReport
+
+SETTINGS, REAL_BATCHES = Settings(32).but(num_workers=2), 3125
+
+
+def go_round(script):
+    """Return the observations, and the plans that were tried. The host has 64 GiB."""
+    context, plans = context_for(World()).started(), []
+    workload = replace(context.setup.workload, script=ScriptFacts("t.py:1", "", 0, "cpu", 1))
+    seen = Observations(replace(context.setup, workloads=(workload,)), SETTINGS, Horizon(100))
+    context.runner.run = lambda plan: plans.append(plan) or script(plan)
+    WholeRun(context, seen, 10, full=False).run()
+    return seen, plans
+
+
+def answer(plan, per_epoch=0, per_step=0, kept=0, epochs=12):
+    batches = plan.stretched[1] if plan.stretched else plan.batches
+    in_pass = Kept(batches, min(kept, batches), min(kept, batches) * 40 * MIB)
+    use = LoaderUse("t.py:1", SETTINGS, True, True, REAL_BATCHES, batches, epochs)
+    use = replace(use, delivered=epochs * (batches or 0), kept_in_pass=in_pass)
+    report = ScriptReport({0: use}, epochs, use.delivered, batches)
+    heaps = [GIB + n * (per_epoch + per_step * batches) for n in range(epochs + 1)]
+    rows = [Reading(Usage(heap, trainer_bytes=heap), epoch=n) for n, heap in enumerate(heaps)]
+    return Answer([report], rows, script=report)
+
+
+def verdicts(seen):
+    return [(one.code, one.severity, one.epoch) for one in seen.findings]
+
+
+@pytest.mark.parametrize(
+    ("growth", "expected"),
+    [
+        ({}, []),
+        ({"per_epoch": 11 * MIB}, [("growth", "warning", 5865)]),
+        ({"per_step": MIB}, [("growth", "error", 21)]),
+        ({"per_epoch": 100 * KIB}, []),
+    ],
+)
+def test_the_same_rise_is_projected_by_what_it_follows(growth, expected):
+    assert verdicts(go_round(lambda plan: answer(plan, **growth))[0]) == expected
+
+
+def test_a_rise_that_stops_on_repeated_samples_is_a_cache():
+    seen, _ = go_round(lambda plan: answer(plan, per_step=0 if plan.replays else MIB))
+
+    assert seen.findings == []
+
+
+@pytest.mark.parametrize(
+    ("kept", "expected"), [(10**6, [("growth", "error", 1)]), (16, []), (2, [])]
+)
+def test_a_whole_pass_is_told_from_the_last_few_batches(kept, expected):
+    assert verdicts(go_round(lambda plan: answer(plan, kept=kept))[0]) == expected
+
+
+def raising(text, when):
+    def script(plan):
+        if not when(plan):
+            return answer(plan)
+        known = {"location": "t.py:9", "epoch": 1, "origin": Origin.TRAINER}
+        finding = make_finding(
+            "script-error", f"The script raised {text}, after 11 steps.", "", **known
+        )
+        raise TrialFailed(finding, so_far=replace(answer(plan, epochs=0), steps=11, symptom=text))
+
+    return script
+
+
+@pytest.mark.parametrize(
+    ("script", "errors", "launches"),
+    [
+        (raising("FileNotFoundError", bool), 1, 1),
+        (raising("ValueError: bad metric", bool), 1, 2),
+        (raising("ValueError: one class", lambda plan: plan.other_batches), 0, 2),
+    ],
+)
+def test_only_an_error_that_short_epochs_could_cause_is_tried_again(script, errors, launches):
+    seen, plans = go_round(script)
+
+    assert (verdicts(seen), len(plans)) == ([("script-error", "error", 1)] * errors, launches)
+
+
+def test_a_write_that_the_guard_refuses_is_no_fault_of_the_script():
+    def refuse(plan):
+        raise GuardRefused("The write guard stopped it.", "Use {scratch}.")
+
+    seen, _ = go_round(refuse)
+
+    assert seen.findings == [] and "{scratch}" in seen.skipped_checks[0]
