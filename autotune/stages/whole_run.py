@@ -17,7 +17,9 @@ from autotune.diagnose.circumstances import loader_name
 from autotune.stages.context import Context
 from autotune.stages.rehearsal_result import Observations
 from autotune.stages.whole_run_growth import WholeRunGrowth
+from autotune.wire.frames import arose_in_whole_run
 from autotune.wire.heartbeat import Phase
+from autotune.wire.replies import RankError
 from autotune.wire.whole_run import RunScript, ScriptReport
 
 _PASS_S = 0.4
@@ -153,6 +155,10 @@ class WholeRun:
 
     def _add_failure(self, finding: Finding, answer: Answer[Any]) -> None:
         symptom, seen = answer.symptom, self._seen
+        frames = symptom.raised.frames if isinstance(symptom, RankError) else ()
+        if finding.code == "script-error" and arose_in_whole_run(frames):
+            seen.skipped_checks.append(f"{_WHAT}: dltune could not shorten it. {finding.message}")
+            return
         if isinstance(symptom, Stall) and (symptom.process.phase, symptom.state) == (
             Phase.BETWEEN,
             "spinning",

@@ -87,6 +87,18 @@ def definition_of(function: Any) -> str | None:
     return f"{code.co_filename}:{code.co_firstlineno}" if code else None
 
 
+def arose_in_whole_run(frames: Sequence[Frame]) -> bool:
+    """Whether the code that shortens a script's passes, and no code of the user's, came last."""
+    last = next(
+        (f for f in reversed(frames) if f.file.startswith(_TRIAL_CODE) or not _is_internal(f)), None
+    )
+    return bool(
+        last
+        and Path(last.file).parent == Path(_TRIAL_CODE, "whole_run")
+        and last.function != "length"
+    )
+
+
 def user_location(frames: Sequence[Frame]) -> str | None:
     """Return the innermost ``file:line`` of the user's own code, or else of a library's."""
     foreign = [frame for frame in frames if not _is_internal(frame)]

@@ -1,6 +1,7 @@
 """Two real gloo ranks, on one node and on two."""
 
 import contextlib
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -104,6 +105,47 @@ def test_scripts_that_start_their_own_ranks(tmp_path, private_network, launcher)
     assert result.record["coverage"]["share"] == 1
     assert "DataLoader(" in source_at(result.record["loader_location"])
     assert result.record["coverage"]["script_epochs"] and result.record["coverage"]["other_loaders"]
+
+
+SPAWNED_RANKS = """
+import sys, tempfile, torch
+from torch import distributed
+from torch.utils.data import DataLoader, DistributedSampler
+
+def train(rank, store):
+    distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
+    rows = torch.ones(999, 8)
+    loader = DataLoader(rows, 16, sampler=DistributedSampler(rows))
+    for epoch in range(4):
+        loader.sampler.set_epoch(epoch)
+        for batch in loader:
+            model(batch).sum().backward()
+        if rank == 0:
+            sum(map(len, DataLoader(rows, 16)))
+        if rank == 1 and epoch == int(sys.argv[1]):
+            open("missing/file", "w")
+        distributed.barrier()
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(train, (tempfile.mktemp(),), 2)
+"""
+
+
+@pytest.mark.parametrize(
+    ("failing_epoch", "expected"),
+    [(9, []), (2, [("script-error", 1, 3)])],
+)
+def test_spawned_ranks_go_round_though_only_one_validates(tmp_path, failing_epoch, expected):
+    (tmp_path / "train.py").write_text(SPAWNED_RANKS)
+    job = {"command": [sys.executable, "train.py", str(failing_epoch)]}
+    config = {"dataloader": {"num_workers": 0}, "job": job}
+    (tmp_path / "dltune.yaml").write_text(json.dumps(config))
+
+    result = dltune(tmp_path, "check", "--json", env=LOOPBACK)
+
+    assert [(f["code"], f.get("rank"), f.get("epoch")) for f in result.errors] == expected, result
+    assert result.record["coverage"]["script_epochs"] >= 2
 
 
 @pytest.fixture

@@ -70,6 +70,7 @@ HEALTHY = [
     case("ok_metric_reset", prefix=FEW_DESCRIPTORS, quick=True),
     case("ok_while_true", prefix=FEW_DESCRIPTORS),
     case("ok_nan_labels", loader=WIDE),
+    habit("persistent_stream", loader=PERSISTENT),
     habit("cache", loader={"num_workers": 0}),
     *map(habit, ["emptied", "recent", "one_cycle", "whole_validation", "statistics", "set_epoch"]),
     *map(habit, ["fixed_order", "rebuilds", "endless_stream", "few_steps", "early_stopping"]),

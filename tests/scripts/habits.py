@@ -41,9 +41,11 @@ class Rows(Dataset):
         return torch.full((width,), index / self.length), int(index >= self.length / 2)
 
 
-class Endless(IterableDataset):
+class Noise(IterableDataset):
     def __iter__(self):
-        while True:
+        info = torch.utils.data.get_worker_info()
+        share = range(2000 // (info.num_workers if info else 1))
+        for _ in share if HABIT == "persistent_stream" else itertools.count():
             yield torch.randn(8), 0
 
 
@@ -55,9 +57,10 @@ def connect(worker):
 def training_loader(data):
     sampler = DistributedSampler(data, 1, 0) if HABIT == "set_epoch" else None
     sampler = list(range(len(data)))[::-1] if HABIT == "fixed_order" else sampler
-    shuffle = not (sampler or isinstance(data, Endless))
+    shuffle = not (sampler or isinstance(data, Noise))
     workers = 0 if HABIT == "cache" else 2
-    return DataLoader(data, 16, shuffle, sampler, num_workers=workers, worker_init_fn=connect)
+    options = {"num_workers": workers, "persistent_workers": HABIT == "persistent_stream"}
+    return DataLoader(data, 16, shuffle, sampler, **options, worker_init_fn=connect)
 
 
 def validate(model, loader, kept):
@@ -75,7 +78,7 @@ def validate(model, loader, kept):
 
 
 def main():
-    data = Endless() if HABIT == "endless_stream" else Rows(4096)
+    data = Noise() if HABIT.endswith("stream") else Rows(4096)
     train = training_loader(data)
     queues = {"num_workers": 2, "prefetch_factor": 6} if HABIT == "validation_queues" else {}
     if HABIT == "validation_workers_leak":
@@ -84,7 +87,7 @@ def main():
     second = DataLoader(Rows(4096, "second"), 16, num_workers=1)
     model = torch.nn.Linear(8, 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    steps_an_epoch = 20 if HABIT in ("endless_stream", "counts_steps") else len(train)
+    steps_an_epoch = 20 if HABIT.endswith(("stream", "counts_steps")) else len(train)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 100 * steps_an_epoch)
     kept, recent, step = [], collections.deque(maxlen=16), 0
     shared = multiprocessing.Manager().list() if HABIT == "manager" else None

@@ -89,7 +89,8 @@ def _field_that_follows_its_own_reads(
         pairs = list(zip(alone, interleaved, strict=True))
         agreeing = set(alone[0]) if agreeing is None else agreeing
         agreeing = {f for f in agreeing if all(a.get(f) == b.get(f) for a, b in pairs)}
-        changing |= {f for f in alone[0] if len({one.get(f) for one in alone[::2]}) > 1}
+        # Leave out the first read: a cache may hold less precise values than it gave.
+        changing |= {f for f in alone[0] if len({one.get(f) for one in alone[2::2]}) > 1}
         if changing and not changing & agreeing:
             return None
     return min(changing & (agreeing or set()), default=None)

@@ -87,12 +87,12 @@ class Pass(ScriptBatches):
         live = with_workers(getattr(loader, "_iterator", None))  # persistent workers
         self._channel: HeartbeatFile = getattr(live, "_dltune_channel", None) or channels.free()
         self._channel.instructions.loader = self._main.instructions.loader = self.number
-        self._channel.instructions.starts = 0 if live else starts
+        self._channel.instructions.starts = starts * (live is None)
         self._main.of(None).phase = Phase.WAITING
         self.workers = Workers(self._channel)
         self.workers.adopt(lambda: live)
         self._chosen = getattr(live, "_index_sampler", None)
-        if not live and has_sampler(loader):
+        if live is None and has_sampler(loader):
             self._chosen = _ChosenBatches(loader._index_sampler)
         if isinstance(self._chosen, _ChosenBatches):
             self._chosen.choose, self.limit = choose, None

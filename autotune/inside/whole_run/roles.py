@@ -27,7 +27,7 @@ class Roles:
         # Its innermost lines only: a reload comes from another place than the first build.
         vars(loader)["_dltune_lines"] = lines[-2:]
         vars(loader)["_dltune_is_rebuilt"] = self._tuned is not None
-        self._built = [*(one for one in self._built if one()), weakref.ref(loader)]
+        self._built = [*(one for one in self._built if one() is not None), weakref.ref(loader)]
 
     def identity(self, loader: TorchLoader) -> Identity:
         return self._discovery.identity(loader)
