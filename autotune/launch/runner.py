@@ -34,7 +34,7 @@ from autotune.wire.requests import (
 from autotune.wire.settings import Settings
 from autotune.wire.whole_run import RunScript
 
-_RELAUNCHES = 3  # of a script that ends sooner than it did before
+_RELAUNCHES = 4  # of a script that ends sooner than it did before
 
 
 class ProcessRunner:

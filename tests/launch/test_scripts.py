@@ -60,7 +60,8 @@ def test_an_unmodified_script_is_tuned_and_no_file_changes(folder, script, built
     assert record["dataloader"]["batch_size"] == record["baseline"]["batch_size"] == batch_size
     assert record["baseline"]["num_workers"] == 0
     assert any(trial["dataloader"]["num_workers"] for trial in record["trials"])
-    assert record["coverage"]["share"] == 1 and record["skipped_checks"]
+    assert record["coverage"]["share"] == 1 and record["coverage"]["script_epochs"]
+    assert not any("ends after" in note for note in record["notes"])
 
 
 def test_placeholders_give_a_command_and_a_config_that_passes_check(folder):

@@ -53,7 +53,7 @@ class EndlessEpoch:
     def __init__(self, launch: Launch) -> None:
         self._job, self._facts = Job(**launch.job), launch.briefing.facts
         self._script = ScriptLink(launch, self._job.nnodes, self._failure, self._ended)
-        self._discovery = Discovery()
+        self._discovery, self._was_briefed = Discovery(), self._facts is not None
         self.built = self._discovery.built
         self._driver: Driver | None = None
         self._batches: Iterator[Any] = iter(())
@@ -121,6 +121,8 @@ class EndlessEpoch:
             facts = self._facts or _training_loader(self._discovery, self._job.loader, True)
         except UsageError as error:
             return error.as_reply()
+        if not self._was_briefed:  # it saw the true len(loader), which the next launch will not
+            return ScriptEnded(self._steps, facts)
         taken = sum(
             n for one, n in self._delivered.items() if facts and one.key == facts.loader_key
         )
@@ -156,7 +158,6 @@ class EndlessEpoch:
                 link.heartbeat.progress += 1
                 link.heartbeat.phase = link.heartbeat.phase if self._facts else Phase.STARTING
         self._discovery.delivered(batches.identity)
-        self._delivered[batches.identity] += not self._facts
         return batch
 
     def _serve(self, batches: _Batches) -> Any:

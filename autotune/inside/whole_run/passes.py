@@ -96,6 +96,8 @@ class Pass(ScriptBatches):
             self._chosen = _ChosenBatches(loader._index_sampler)
         if isinstance(self._chosen, _ChosenBatches):
             self._chosen.choose, self.limit = choose, None
+        elif not isinstance(loader.dataset, IterableDataset):
+            self.limit = None  # its sampler never ends, so the script counts for itself
         with self._tracing():
             self.own = own(loader)
 

@@ -253,6 +253,7 @@ class WholeRun:
     def _failure(self, error: BaseException) -> object:
         link, raised, long_sample = self._connect(), describe(error), None
         phase = Phase(link.heartbeat.phase)
+        self._progress.note_report()
         if phase in (Phase.WARMING, Phase.STEPPING) and exhausted_resource(raised.text):
             dataset, indices = self._last_batch
             long_sample = culprits.long_sample(dataset, culprits.whole_numbers(indices))
