@@ -31,7 +31,12 @@ def _word(value: object) -> str:
 
 
 def _words(command: object) -> object:
-    return shlex.split(command) if isinstance(command, str) else command
+    if not isinstance(command, str):
+        return command
+    words = shlex.shlex(command, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    words.whitespace += "\N{NO-BREAK SPACE}"  # as in a command that was copied from a web page
+    return list(words)
 
 
 def _not_a_boolean(value: object) -> object:
