@@ -82,6 +82,7 @@ class Extremes(NamedTuple):
     size_bytes: int
     layout: tuple[tuple[torch.dtype, int], ...]
     integer_bounds: tuple[int, ...]  # for labels and token ids: minus the lowest, then the highest
+    blank_fields: tuple[int, ...]  # in which some sample is all zeros, which a step may divide by
 
 
 def extremes(batch: Any) -> Extremes:
@@ -91,7 +92,16 @@ def extremes(batch: Any) -> Extremes:
     arrays = [tensor.numpy() for tensor in labels[:4]]
     bounds = [bound for a in arrays for bound in (-min(0, int(a.min())), int(a.max()))]
     layout = tuple(dict.fromkeys((tensor.dtype, tensor.dim()) for tensor in found))
-    return Extremes(size_bytes(batch), layout, tuple(bounds))
+    blank = tuple(place for place, tensor in enumerate(found[:4]) if _has_blank_row(tensor))
+    return Extremes(size_bytes(batch), layout, tuple(bounds), blank)
+
+
+def _has_blank_row(tensor: torch.Tensor) -> bool:
+    is_plain = tensor.is_cpu and not tensor.is_nested and tensor.dim() > 1 and tensor.numel()
+    if not is_plain or tensor.dtype not in (torch.float32, torch.int64, torch.uint8, torch.bool):
+        return False
+    rows = tensor.detach().as_subclass(torch.Tensor).numpy()
+    return not rows.any(axis=tuple(range(1, rows.ndim))).all()
 
 
 def non_finite(batch: Any) -> dict[str, np.ndarray]:

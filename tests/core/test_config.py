@@ -196,5 +196,5 @@ def test_a_no_break_space_parts_the_words_of_a_command_unless_it_is_quoted():
 def test_epochs_and_max_steps_replace_each_other_as_options_and_conflict_in_a_file():
     assert Job(epochs=5).with_options({"max_steps": 9}).given() == {"max_steps": 9}
     assert Job(max_steps=9).with_options({"epochs": 5}).given() == {"epochs": 5}
-    with pytest.raises(UsageError, match="in epochs too"):
+    with pytest.raises(autotune.UsageError, match="in epochs too"):
         Job().with_options({"epochs": 5, "max_steps": 9})

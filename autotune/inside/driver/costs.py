@@ -76,6 +76,8 @@ class SamplePool:
             else:  # the first read may open the source, which is not what is being timed
                 deadline = time.perf_counter() + request.max_s
             chunks.append(chunk)
+            unread = (self._loader.length or 0) - sum(chunk.samples for chunk in chunks)
+            size = min(size, unread) if unread > 0 else size
         if not chunks:
             raise empty_dataset("its stream ended before the first sample")
         return self._summarize(chunks)
@@ -148,8 +150,17 @@ class SamplePool:
         """Return the time per sample of reading the same samples again, which shows a cache."""
         if self._loader.is_own or not self._loader.can_replay:  # the order would not repeat
             return None
-        read = self._loader.batch_reader(self._driver.tracer)
-        again = [self._time_chunk(read, chunk.samples) for chunk in chunks[: 3 + len(chunks) // 4]]
+        indices, dataset = self._loader.indices(), self._loader.dataset
+
+        def read(size: int) -> list[Any]:
+            return [dataset[index] for index in islice(indices, size)]
+
+        if hasattr(dataset, "__getitems__"):
+            read = self._loader.batch_reader(self._driver.tracer)  # type: ignore[assignment]
+        try:
+            again = [self._time_chunk(read, one.samples) for one in chunks[: 3 + len(chunks) // 4]]
+        except Exception:  # the first read has changed it, which a trial will show and explain
+            return None
         timed = [chunk for chunk in again if chunk]
         return sum(chunk.wall_s for chunk in timed) / sum(chunk.samples for chunk in timed)
 

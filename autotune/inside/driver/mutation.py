@@ -24,7 +24,7 @@ Hashes = dict[str, int]
 _SKIPPED = 200  # the first samples, which short epochs may have read until they changed no more
 _SCREENED, _CONFIRMED = 24, 4
 # Vary the seed in between: masking in place, say, changes nothing more under the same one.
-_SEEDS = (0, 1, 0, 2, 0)
+_SEEDS = (0, 1, 0, 2, 3, 4, 0)
 _CHILD_WAIT_S = 10.0
 
 
@@ -37,7 +37,7 @@ def find_mutation(driver: Driver, request: FindMutation) -> Mutation | None:
     location = definition_of(dataset.__getitem__)
 
     def read(index: int, seed: int) -> Hashes:
-        with seeded(seed):
+        with seeded(len(_SEEDS) * index + seed):
             return batches.fingerprint(driver.tracer.read_one(index))
 
     with one_thread():
@@ -90,7 +90,7 @@ def _field_that_follows_its_own_reads(
         agreeing = set(alone[0]) if agreeing is None else agreeing
         agreeing = {f for f in agreeing if all(a.get(f) == b.get(f) for a, b in pairs)}
         # Leave out the first read: a cache may hold less precise values than it gave.
-        changing |= {f for f in alone[0] if len({one.get(f) for one in alone[2::2]}) > 1}
+        changing |= {field for field in alone[0] if alone[2].get(field) != alone[-1].get(field)}
         if changing and not changing & agreeing:
             return None
     return min(changing & (agreeing or set()), default=None)

@@ -11,6 +11,7 @@ class UnusualBatches:
     def __init__(self) -> None:
         self.largest_bytes = 0
         self._layouts: set[object] = set()
+        self._blank_fields: set[int] = set()
         self._short_sizes: set[int] = set()
         self._integer_bounds: dict[int, int] = {}
 
@@ -19,6 +20,8 @@ class UnusualBatches:
         is_new = found.size_bytes > self.largest_bytes or found.layout not in self._layouts
         self.largest_bytes = max(self.largest_bytes, found.size_bytes)
         self._layouts.add(found.layout)
+        is_new |= not self._blank_fields.issuperset(found.blank_fields)
+        self._blank_fields.update(found.blank_fields)
         if is_short and found.size_bytes not in self._short_sizes:
             self._short_sizes.add(found.size_bytes)
             is_new = True
