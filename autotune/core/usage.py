@@ -57,3 +57,4 @@ class Reading:
     epoch: int = 0
     helper: str = ""  # the name of the one that has grown most
     loader: int = 0  # that the trainer was using
+    steps: int = 0

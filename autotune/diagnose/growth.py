@@ -21,8 +21,11 @@ _SLOWED_SHARE, _MIN_TAIL_SHARE = 0.6, 0.1
 POINTS_FOR_A_TREND = _MIN_SEGMENTS + 2  # the first is warm-up
 
 
-def steady_slope(points: Sequence[tuple[float, float]], floor: float) -> float:
-    """Return the slope if the points keep rising to the end, and otherwise 0."""
+def steady_slope(points: Sequence[tuple[float, float]], floor: float, dips: int = 0) -> float:
+    """Return the slope if the points keep rising to the end, and otherwise 0.
+
+    So many ``dips`` are passed over, as when the heap gives something else back.
+    """
     distinct = list(dict(points).items())
     if len(distinct) >= POINTS_FOR_A_TREND:
         distinct = distinct[max(1, len(distinct) // 5) :]  # warm-up
@@ -31,6 +34,8 @@ def steady_slope(points: Sequence[tuple[float, float]], floor: float) -> float:
         return 0.0
     edges = [distinct[n * (len(distinct) - 1) // segments] for n in range(segments + 1)]
     slopes = [(y1 - y0) / (x1 - x0) for (x0, y0), (x1, y1) in pairwise(edges)]
+    for _ in range(dips):
+        slopes.remove(min(slopes))
     slope = statistics.median(slopes)
     # Require a rise in every segment, to rule out a single jump and a cache that levels off.
     is_steady = min(slopes) > 0.3 * slope and slopes[-1] > _SLOWED_SHARE * slope
@@ -76,7 +81,22 @@ class GrowthTable:
     def trends(self, with_faint: bool = False) -> list[Trend]:
         """``with_faint`` adds rises that are too small to report, and that a replay may confirm."""
         floors = _FAINT_FLOORS if with_faint else _FLOORS
-        return [trend for name, floor in floors.items() if (trend := self._trend(name, floor))]
+        trends = (
+            self._trend(name, floor) or (with_faint and self._rise_with_steps(name, floor))
+            for name, floor in floors.items()
+        )
+        return [trend for trend in trends if trend]
+
+    def _rise_with_steps(self, name: str, floor: int) -> Trend | None:
+        """Only some batches get a step, so a leak in the step rises unevenly with the reads."""
+        if name.startswith("worker"):
+            return None
+        points = [(row.steps, getattr(row.usage, name)) for row in self.fresh]
+        if not (per_step := steady_slope(points, floor, dips=1)):
+            return None
+        first, last = self.fresh[0], self.fresh[-1]
+        steps_per_read = (last.steps - first.steps) / max(1, last.reads - first.reads)
+        return Trend(name, "cache", per_step * steps_per_read)
 
     def _trend(self, name: str, floor: int) -> Trend | None:
         def slope(rows: list[Reading], against: str) -> float:

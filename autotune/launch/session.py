@@ -164,13 +164,15 @@ class Session:
         usage = replace(self.monitor.usage(), device_bytes=max(p.device_bytes for p in pauses))
         names = {pid: name for pause in pauses for pid, name in pause.children.items()}
         helper = self.monitor.memory.growing_helper()
+        told = self.monitor.heartbeats[min(self.monitor.heartbeats)].instructions
         reading = Reading(
             usage,
             time.monotonic(),
             sum(pause.reads for pause in pauses),
             epoch=pauses[0].epochs_ended,
             helper=names.get(helper) or procfs.name(helper) if helper else "",
-            loader=self.monitor.trainer(min(self.monitor.heartbeats)).loader,
+            loader=told.loader,
+            steps=told.steps,
         )
         self._readings.append(reading)
 

@@ -114,8 +114,9 @@ def test_report_of_a_beginner_whose_workers_die_and_who_then_runs_out_of_memory(
     assert dltune(folder, "check").status == 0
 
 
-def test_a_faint_leak_in_the_step_is_made_plain_by_a_replay(tmp_path):
-    job = {"model": "variations:KeepsALittle", "max_memory": "2GiB", "epochs": 1000}
+@pytest.mark.parametrize("model", ["KeepsALittle", "KeepsALittleAndStalls"])
+def test_a_faint_leak_in_the_step_is_made_plain_by_a_replay(tmp_path, model):
+    job = {"model": f"variations:{model}", "max_memory": "2GiB", "epochs": 1000}
     write_config(tmp_path, "rich_targets:SlowToRead", job, persistent_workers=True)
 
     # Keep the step's buffers off the heap, where their fragments would add to the leak by chance.

@@ -77,3 +77,21 @@ def test_what_grows_only_when_an_epoch_starts_is_a_leak_per_epoch():
     flat = table((True, {}), *[(False, {})] * 8)
     readings = [replace(row, usage=Usage(trainer_files=3 * row.epoch)) for row in flat]
     assert GrowthTable(readings).trends() == [Trend("trainer_files", "leak per epoch", 3)]
+
+
+@pytest.mark.parametrize(
+    ("steps", "heap_kib", "is_suspect"),
+    [
+        ([0, 5, 10, 10, 15, 20, 30], [0, 500, 1000, 1000, 1500, 2000, 3000], True),
+        ([0, 5, 10, 15, 20, 25, 30], [0, 500, 1000, 900, 1400, 1900, 2400], True),
+        ([0, 5, 10, 15, 20, 25, 30], [0, 500, 1000, 1500, 1500, 1500, 1500], False),
+        ([0, 5, 10, 15, 20, 25, 30], [0, 0, 0, 9000, 9000, 9000, 9000], False),
+    ],
+    ids=["a stretch without steps", "one dip", "levels off", "one jump"],
+)
+def test_a_rise_with_the_steps_earns_a_replay(steps, heap_kib, is_suspect):
+    rows = zip(table((True, {})), steps, heap_kib, strict=True)
+    readings = [replace(row, steps=n, usage=Usage(trainer_bytes=kib << 10)) for row, n, kib in rows]
+
+    assert bool(GrowthTable(readings).trends(with_faint=True)) == is_suspect
+    assert GrowthTable(readings).trends() == []

@@ -45,6 +45,21 @@ class KeepsALittle(nn.Sequential):
         return super().forward(inputs)
 
 
+class KeepsALittleAndStalls(KeepsALittle):
+    """One step is held up, as on a busy host, and one frees a buffer from the start."""
+
+    def __init__(self):
+        super().__init__()
+        self.buffer = np.ones(MIB // 2, np.uint8)
+
+    def forward(self, inputs):
+        if len(self.kept) == 14:
+            time.sleep(0.4)
+        if len(self.kept) == 22:
+            self.buffer = None
+        return super().forward(inputs)
+
+
 # Healthy, though each looks like a fault
 
 

@@ -85,6 +85,10 @@ class Driver:
         """How many batches it takes to be sure of one step, since a script may fetch ahead."""
         return self.script.batches_per_step + 1 if self.script else 1
 
+    @property
+    def has_real_steps(self) -> bool:
+        return not self.few_steps or self.few_steps.left > 0
+
     def now_s(self) -> float:
         return time.perf_counter() - self.paused_s
 
@@ -143,8 +147,7 @@ class Driver:
         for tries in count():
             waited_s = self.now_s() - started
             is_enough = tries >= _MIN_TRIES_FOR_OPTIMIZER and waited_s > _MIN_WAIT_FOR_OPTIMIZER_S
-            is_late = waited_s > _MAX_WAIT_FOR_OPTIMIZER_S
-            is_late |= bool(self.few_steps and not self.few_steps.left)
+            is_late = waited_s > _MAX_WAIT_FOR_OPTIMIZER_S or not self.has_real_steps
             if self.ranks.any(self.optimizer_stepped or is_enough or is_late)[0]:
                 break
             yield from self.step(batches.shallow_copy(batch), samples, size)

@@ -14,6 +14,8 @@ from autotune.wire.requests import RunEpoch
 
 _SLOW_STEP_S = 0.3
 _FINISHING_OVERRUN = 1.25
+# Steps may take this long in the briefest epoch, so that one held-up step does not end them.
+_MIN_STEPS_S = 1.0
 
 
 class Epoch:
@@ -65,10 +67,7 @@ class Epoch:
             wants_step, is_unproven, is_skipped
         )
         if (wants_step or any_unproven) and not any_skipped:
-            started, is_real = (
-                time.perf_counter(),
-                not driver.few_steps or driver.few_steps.left > 0,
-            )
+            started, is_real = time.perf_counter(), driver.has_real_steps
             yield from self._watched_step(batch, samples, any_unproven)
             self._step_s += time.perf_counter() - started
             self._steps += is_real
@@ -96,7 +95,7 @@ class Epoch:
             or not losses.is_unproven(batch, samples)
         ):
             return False
-        if driver.has_step and not (driver.few_steps and not driver.few_steps.left):
+        if driver.has_step and driver.has_real_steps:
             return True
         losses.add_batch(batch, samples, self._loader.dataset, self._loader.last_indices)
         if losses.first_field_is_void(batch):
@@ -151,8 +150,12 @@ class Epoch:
             return True
         if self._driver.few_steps:  # keep them for unusual batches
             return False
-        step_s = self._step_s + self._driver.last_step_s
-        return not self._stopped and step_s < self._request.step_share * self._elapsed_s()
+        step_s, share = self._step_s + self._driver.last_step_s, self._request.step_share
+        allowed_s = share and max(share * self._elapsed_s(), _MIN_STEPS_S * self._batch_share())
+        return not self._stopped and step_s < allowed_s
+
+    def _batch_share(self) -> float:
+        return self._batches / self._total_batches if self._total_batches else 0.0
 
     def _elapsed_s(self) -> float:
         return time.perf_counter() - self._started - self._paused_s
@@ -163,12 +166,11 @@ class Epoch:
 
     def _is_out_of_time(self) -> bool:
         """Whether to stop. An epoch may run over to finish, or by the time spent in slow steps."""
-        done_share = self._batches / self._total_batches if self._total_batches else 0.0
         max_s, overrun_s = self._request.max_s, self._request.overrun_s
         if max_s is None:
             return False
         slow_steps_s = self._step_s if self._driver.last_step_s > _SLOW_STEP_S else 0.0
-        wanted_s = max(1.0, _FINISHING_OVERRUN * done_share) * max_s + slow_steps_s
+        wanted_s = max(1.0, _FINISHING_OVERRUN * self._batch_share()) * max_s + slow_steps_s
         if self._has_yet_to_ask_for_seeded_reads():
             wanted_s = math.inf
         return self._elapsed_s() >= min(wanted_s, max_s + overrun_s)
@@ -188,7 +190,7 @@ class Epoch:
         has_rounds = (self._total_batches or math.inf) >= 2 * pauses * workers
         if has_rounds and self._batches - self._paused_at_batch < workers:
             return False
-        batch_share = self._batches / self._total_batches if self._total_batches else 0.0
+        batch_share = self._batch_share()
         if self._total_batches is None:
             # Pause early and often if the length is unknown, as the epoch may end at any time.
             batch_share = (self._batches >= 3 * 2**self._pauses) * (self._pauses < pauses - 3)
