@@ -1,6 +1,6 @@
 """Runs `dltune check` again and again on healthy jobs, and counts what it finds.
 
-python benchmarks/false_alarms.py [DATASET... | --scripts] [--times 10] [--busy]
+python benchmarks/false_alarms.py [DATASET... | --scripts] [--times 10] [--busy] [--jobs 1]
 """
 
 import argparse
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -60,15 +61,19 @@ def main():
     parser.add_argument("--scripts", action="store_true", help="check healthy scripts instead")
     parser.add_argument("--times", type=int, default=10)
     parser.add_argument("--busy", action="store_true", help="keep one core busy meanwhile")
+    parser.add_argument("--jobs", type=int, default=1, help="checks that run at once")
     args = parser.parse_args()
     with busy_core() if args.busy else contextlib.nullcontext():
         for dataset in SCRIPTS if args.scripts else args.datasets:
-            records = [check(dataset) for _ in range(args.times)]
+            with ThreadPoolExecutor(args.jobs) as pool:
+                records = list(pool.map(check, [dataset] * args.times))
             passed = sum(record["status"] == "ok" for record in records)
             found = Counter(finding["code"] for one in records for finding in one["findings"])
             slowest_s = max(record["duration_s"] for record in records)
             score = f"{passed} of {args.times} passed, in up to {slowest_s} s"
             print(f"{dataset}: {score}; {dict(found)}", flush=True)
+            for finding in (finding for one in records for finding in one["findings"]):
+                print(f"  {finding['severity']}: {finding['message']}", flush=True)
 
 
 if __name__ == "__main__":

@@ -180,6 +180,8 @@ ROWS = [
     sample("Stored", "prepend", MUTATED, restarts_workers, loader=PERSISTENT, quick=CHECK),
     sample("Stored", "mask", MUTATED, restarts_workers, loader={"num_workers": 0}),
     sample("Stored", "pop", MUTATED, restarts_workers, says="KeyError", loader=PERSISTENT),
+    sample("Stored", "prepend", MUTATED, restarts_workers, "warning"),
+    Row("sample_faults:SharedFileAndCounter", WRONG, at_most_one_worker),
     sample("Spoilt", "silence", NAN, None, known={"index": 777}, job=MASKED, quick=CHECK),
     sample("Spoilt", "zero", NAN, None, known={"index": 777}, job=MASKED),
     Row("sample_faults:Counting", ("stale-epoch",), not_persistent, loader=PERSISTENT),

@@ -12,7 +12,7 @@ from autotune.core.usage import Host, Reading, Usage
 from autotune.wire.replies import BadSample, Fingerprint, Lengths, Load, Workload
 from autotune.wire.requests import ReplyT
 from autotune.wire.settings import Settings
-from autotune.wire.whole_run import ScriptReport
+from autotune.wire.whole_run import LoaderUse, ScriptReport
 
 DEVICE_SHARE = 0.9  # of free device memory, or of the largest batch size seen to work
 
@@ -85,6 +85,12 @@ class Answer(Generic[ReplyT]):
     @property
     def reply(self) -> ReplyT:
         return self.replies[0]
+
+    @property
+    def other_loader(self) -> LoaderUse | None:
+        """The loader that the symptom arose in, unless it is the tuned one."""
+        number = getattr(getattr(self.symptom, "process", self.symptom), "loader", self.loader)
+        return self.script.loaders.get(number) if self.script and number else None
 
 
 class TrialFailed(Exception):

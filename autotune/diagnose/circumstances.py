@@ -45,9 +45,7 @@ class Circumstances:
     other_loader: LoaderUse | None = None  # if it was in use, and not the tuned one
 
     def in_whole_run(self, answer: Answer[Any]) -> "Circumstances":
-        symptom = getattr(answer.symptom, "process", None) or answer.symptom
-        number = getattr(symptom, "loader", answer.loader)
-        other = answer.script.loaders.get(number) if answer.script and number else None
+        other = answer.other_loader
         settings = other.settings if other else self.settings
         return replace(self, settings=settings, epoch=answer.epoch or None, other_loader=other)
 

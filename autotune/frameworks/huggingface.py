@@ -34,12 +34,17 @@ def build_model(transformers: ModuleType, name: str, arguments: dict[str, Any]) 
         return getattr(builder, "from_config", builder)(config)
 
 
+def stop_uploads(trainer: Any) -> None:
+    if hasattr(getattr(trainer, "args", None), "push_to_hub"):
+        trainer.args.push_to_hub = False
+
+
 def hasten(trainer: Any, batches: int) -> None:
-    """Have a Trainer evaluate and save within so many batches, and upload nothing."""
+    """If this is a Trainer, have it evaluate and save within so many batches."""
     state, arguments = getattr(trainer, "state", None), getattr(trainer, "args", None)
     if not (state and arguments and hasattr(arguments, "push_to_hub")):
         return
-    arguments.push_to_hub, arguments.eval_delay = False, 0
+    arguments.eval_delay = 0
     steps = max(1, batches // arguments.gradient_accumulation_steps)
     for name in ("eval_steps", "save_steps"):
         owner = state if hasattr(state, name) else arguments  # which it is depends on the version

@@ -59,6 +59,8 @@ class DataCheck:
         self._second = later[0] if later else []
         self._can_replay = self._workload.can_replay
         self.samples_compared, self.changes_with_epoch = 0, False
+        self.wrong_fields: set[str] = set()
+        self.skipped_checks: list[str] = []
 
     def findings(self) -> list[Finding]:
         self._reference = self._read(self._reads_to_repeat(), epoch=1)
@@ -70,7 +72,8 @@ class DataCheck:
             self._first, self._reference, seeded_only=self._can_replay
         )
         stale = list(self._stale_epoch())
-        if self._workload.resamples:  # workers agree by chance, and the epoch's length tells more
+        if self._workload.resamples:
+            self.skipped_checks.append("whether workers draw alike: they draw with replacement")
             return stale
         splits_itself = self._workload.splits_itself
         wrong = list(self._duplicated_stream() if splits_itself else self._corrupt_reads())
@@ -107,6 +110,7 @@ class DataCheck:
         fields = {f for f in fields if not self._mismatches(solo.fingerprints, {f})}
         if wrong := self._mismatches(delivered, fields):
             culprits = sorted(field for field in fields if self._mismatches(wrong, {field}))
+            self.wrong_fields = set(culprits)
             yield make_finding(
                 "wrong-data",
                 f"Workers delivered other data than a run without them, in {len(wrong)} reads of "
@@ -140,8 +144,10 @@ class DataCheck:
     def _stale_epoch(self) -> Iterator[Finding]:
         settings = self._settings
         is_needed = settings.persistent_workers or (self._workload.script and not self._can_replay)
-        needs_telling = self._workload.has_set_epoch and not self._workload.advances_epoch
-        if not (is_needed and needs_telling and self._second):
+        if not (is_needed and self._workload.has_set_epoch and self._second):
+            return
+        if self._workload.advances_epoch:
+            self.skipped_checks.append("whether epochs differ: the stream counts them itself")
             return
         next_epoch = self._read(self._reads, epoch=2)
         changed = wrong_data.changed_fields(self._reference, next_epoch, self._stable)

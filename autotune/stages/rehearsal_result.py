@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from autotune.core.answers import Setup
-from autotune.core.finding import Finding, errors_in, make_warning
+from autotune.core.finding import Code, Finding, errors_in, make_warning
 from autotune.core.record import Coverage
 from autotune.core.units import format_size
 from autotune.core.usage import Reading, Usage
@@ -54,12 +54,13 @@ class Observations:
     covered: Longest | None = None  # what a step survived
     device_peaks: list[int | None] = field(default_factory=list)  # outside the epochs
     changes_with_epoch: bool = False  # the data, after set_epoch
+    wrong_fields: set[str] = field(default_factory=set)  # that workers delivered otherwise
     session_steps: int = 0
     # What a script's own epochs have shown, about fields of Usage.
     script: ScriptReport | None = None
     emptied: set[str] = field(default_factory=set)
     explained: set[str] = field(default_factory=set)
-    frees_each_epoch: bool = False
+    freed_each_epoch: set[Code] = field(default_factory=set)  # by the code of its running out
 
     def add_lengths(self, noted: list[Lengths], is_new: bool) -> None:
         self.shapes_vary |= bool(noted)

@@ -327,10 +327,9 @@ class Rehearsal:
         check = DataCheck(self._context, self._settings, self._noted, read_s)
         try:
             seen.findings += check.findings()
-            seen.samples_compared, seen.changes_with_epoch = (
-                check.samples_compared,
-                check.changes_with_epoch,
-            )
+            seen.skipped_checks += check.skipped_checks
+            seen.samples_compared, seen.wrong_fields = check.samples_compared, check.wrong_fields
+            seen.changes_with_epoch = check.changes_with_epoch
             is_split = self._workload.splits_itself and self._settings.num_workers
             if is_split and not errors_in(seen.findings):
                 self._check_whole_stream(long_epoch, noted)

@@ -11,14 +11,16 @@ from autotune.wire.replies import NonFinite
 from autotune.wire.requests import CompareOrders, FindMutation, Order, RunEpoch
 
 _MUTATION_S, _SEARCH_FOR_NAN_S = 0.3, 20.0
-# A sample that changes with each read also looks like these.
-_LOOK_ALIKES = ("repeated-randomness", "wrong-data")
 
 
 def check_samples(context: Context, seen: Observations) -> None:
     workload, runner = seen.setup.workload, context.runner
     if workload.can_replay and (found := runner.run(FindMutation(_MUTATION_S)).reply):
-        seen.findings = [one for one in seen.findings if one.code not in _LOOK_ALIKES]
+        # A field that changes with each read also looks random, or wrongly read.
+        look_alikes = {"repeated-randomness"}
+        if seen.wrong_fields and seen.wrong_fields <= found.fields:
+            look_alikes.add("wrong-data")
+        seen.findings = [one for one in seen.findings if one.code not in look_alikes]
         seen.findings.append(mutated(found, seen.settings, seen.setup.job.epochs))
     # A script shows by itself whether it calls set_epoch. A bare dataset has no order of its own.
     has_own_order = workload.has_length and workload.own_settings and not workload.script

@@ -167,7 +167,7 @@ class WholeRun:
                 f"what follows {finding.location}: the script was still computing there"
             )
             return
-        if answer.script and any(use.is_unreached for use in answer.script.loaders.values()):
+        if (other := answer.other_loader) and other.is_unreached:
             message = f"{finding.message} The script had not yet used that loader."
             finding = finding.but(severity="warning", message=message, epoch=None)
         elif finding.index is not None and not answer.loader and not finding.restart_epoch:
@@ -214,10 +214,10 @@ class WholeRun:
     def _replace_vaguer_errors(self) -> None:
         """One long epoch cannot name another loader or an epoch, and never empties anything."""
         seen, vague = self._seen, errors_in(self._seen.findings)
-        is_outgrown = seen.is_longer_than_an_epoch and bool(seen.script) and seen.frees_each_epoch
+        is_outgrown = seen.is_longer_than_an_epoch and bool(seen.script)
         if errors_in(self._findings):
             seen.findings = [one for one in seen.findings if one not in vague]
-        elif is_outgrown and vague and all(one.code in _RESOURCE_CODES for one in vague):
+        elif is_outgrown and vague and all(one.code in seen.freed_each_epoch for one in vague):
             seen.findings = [one for one in seen.findings if one not in vague]
             seen.skipped_checks.append(
                 "the rest of the data: the loop keeps more than fits in one long epoch"

@@ -6,7 +6,7 @@ from typing import Any
 
 from autotune.core.answers import Answer, TrialFailed
 from autotune.core.errors import GuardRefused
-from autotune.core.finding import Finding
+from autotune.core.finding import Code, Finding
 from autotune.core.usage import Usage
 from autotune.diagnose import script_growth
 from autotune.diagnose.growth import GrowthTable
@@ -19,6 +19,7 @@ from autotune.wire.whole_run import RunScript
 _STRETCH, _MIN_STRETCHED_BATCHES, _STRETCHED_EPOCHS = 4, 24, 6
 _MAX_STRETCHED_LOADERS = 2
 _GONE = 0.3  # of the rise that was expected
+_CODES: dict[str, Code] = {"bytes": "host-memory", "files": "open-files", "device": "device-memory"}
 
 
 class WholeRunGrowth:
@@ -50,7 +51,7 @@ class WholeRunGrowth:
         start = self._readings[0].usage if self._readings else Usage()
         return growth.finding(start, self._seen.setup.limits, self._horizon) if growth else None
 
-    def _stretch(self, number: int, epochs: int = _STRETCHED_EPOCHS) -> Answer[Any] | None:
+    def _stretch(self, number: int) -> Answer[Any] | None:
         """Go round on longer passes over one loader, of the same samples so that no cache grows."""
         if number not in self._stretched:
             self._context.log.doing("something grows: going round with longer epochs")
@@ -59,7 +60,8 @@ class WholeRunGrowth:
             )
             max_s = min(1.5 * self._plan.max_s, self._context.budget.left_s / 4)
             plan = replace(self._plan, stretched=(number, batches), replays=True, survey_s=0.0)
-            plan = replace(plan, max_s=max_s, max_epochs=epochs, reads_others_whole=False)
+            plan = replace(plan, max_s=max_s, max_epochs=_STRETCHED_EPOCHS)
+            plan = replace(plan, reads_others_whole=False)
             try:
                 self._stretched[number] = self._context.runner.run(plan)
             except TrialFailed as failed:
@@ -75,7 +77,8 @@ class WholeRunGrowth:
                 yield finding
                 continue
             growth = script_growth.kept_for_a_pass(self._report, *arguments)
-            self._seen.frees_each_epoch |= growth is not None
+            if growth:
+                self._seen.freed_each_epoch |= {"host-memory", "shared-memory", "open-files"}
             if (finding := self._finding(growth)) and self._keeps_a_longer_pass(number):
                 yield finding
 
@@ -125,4 +128,4 @@ class WholeRunGrowth:
             is_leak = trend.kind.startswith("leak") and not trend.in_workers
             if is_leak and rise is not None and rise < _GONE * expected:
                 (seen.emptied if trend.kind == "leak" else seen.explained).add(trend.resource)
-                seen.frees_each_epoch = True
+                seen.freed_each_epoch.add(_CODES[trend.unit])

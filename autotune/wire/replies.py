@@ -49,9 +49,7 @@ class Workload:
     has_step: bool = False
     has_set_epoch: bool = False
     resamples: bool = False  # a stream says that its workers draw with replacement
-    advances_epoch: bool = (
-        False  # by itself at the end of a pass, which a short epoch never reaches
-    )
+    advances_epoch: bool = False  # by itself, at an end that a short epoch never reaches
     worker_init_location: str | None = None
     samples_per_worker: int | None = None  # where a stream declares that each worker yields so many
     can_change_batch_size: bool = True
@@ -163,6 +161,7 @@ class Mutation:
     index: int
     effect: str  # the field that changes, or the error that a second read raises
     location: str | None
+    fields: frozenset[str] = frozenset()  # all that change
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import time
 from collections import OrderedDict
 
 import torch
+from faults import SharedFileOffset
 from torch.utils.data import (
     DataLoader,
     Dataset,
@@ -39,6 +40,17 @@ class Stored(Dataset):
         if self.how == "rare":
             values = values.flip(0) if random.SystemRandom().random() < 0.3 else values
         return values, label
+
+
+class SharedFileAndCounter(SharedFileOffset):
+    """Two faults in two fields. Workers that restart hide only the second."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = torch.ones(self.size, 4)
+
+    def __getitem__(self, index):
+        return *super().__getitem__(index), self.weights[index].mul_(2).clone()
 
 
 class Spoilt(Dataset):

@@ -75,6 +75,7 @@ HEALTHY = [
     *map(habit, ["emptied", "recent", "one_cycle", "whole_validation", "statistics", "set_epoch"]),
     *map(habit, ["fixed_order", "rebuilds", "endless_stream", "few_steps", "early_stopping"]),
     *(Row(f"with_validation.py {name} {every}", job={"max_memory": "4G"}) for name in ("lightning", "trainer") for every in ("epochs", "steps")),
+    Row("with_validation.py trainer epochs uploads", job={"max_memory": "4G"}),
 ]
 # fmt: on
 

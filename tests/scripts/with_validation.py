@@ -1,6 +1,6 @@
 """Lightning or the Hugging Face Trainer, on long epochs, with validation and checkpoints.
 
-python with_validation.py lightning|trainer epochs|steps [bad-metric]
+python with_validation.py lightning|trainer epochs|steps [bad-metric|uploads]
 """
 
 import sys
@@ -8,11 +8,11 @@ import sys
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-FRAMEWORK, INTERVAL, *FAULT = sys.argv[1:]
+FRAMEWORK, INTERVAL, *HABITS = sys.argv[1:]
 
 
 def metric():
-    return {"accuracy": 1.0}["acuracy" if FAULT else "accuracy"]
+    return {"accuracy": 1.0}["acuracy" if "bad-metric" in HABITS else "accuracy"]
 
 
 def with_lightning():
@@ -71,10 +71,14 @@ def with_trainer():
         **({"max_steps": 100_000, "eval_steps": 500} if INTERVAL == "steps" else {}),
     )
     model = transformers.BertForSequenceClassification(tiny_config())
-    data = (sentences(8000), sentences(400))
-    transformers.Trainer(
+    data = (sentences(64 if "uploads" in HABITS else 8000), sentences(400))
+    trainer = transformers.Trainer(
         model, arguments, pad, *data, compute_metrics=lambda _: {"accuracy": metric()}
-    ).train()
+    )
+    if "uploads" in HABITS:  # only now, so that no repository is created
+        arguments.push_to_hub = True
+        trainer._push_from_checkpoint = lambda folder: sys.exit("uploaded")
+    trainer.train()
 
 
 if __name__ == "__main__":

@@ -9,11 +9,13 @@ from world import World
 from autotune.core.answers import Answer, TrialFailed
 from autotune.core.errors import GuardRefused
 from autotune.core.finding import Origin, make_finding
+from autotune.core.symptoms import Death
 from autotune.core.units import GIB, KIB, MIB
 from autotune.core.usage import Reading, Usage
 from autotune.diagnose.projection import Horizon
 from autotune.stages.rehearsal_result import Observations
 from autotune.stages.whole_run import WholeRun
+from autotune.wire.heartbeat import ProcessState
 from autotune.wire.replies import ScriptFacts
 from autotune.wire.settings import Settings
 from autotune.wire.whole_run import Kept, LoaderUse, ScriptReport
@@ -21,11 +23,12 @@ from autotune.wire.whole_run import Kept, LoaderUse, ScriptReport
 SETTINGS, REAL_BATCHES = Settings(32).but(num_workers=2), 3125
 
 
-def go_round(script):
+def go_round(script, **known):
     """Return the observations, and the plans that were tried. The host has 64 GiB."""
     context, plans = context_for(World()).started(), []
     workload = replace(context.setup.workload, script=ScriptFacts("t.py:1", "", 0, "cpu", 1))
     seen = Observations(replace(context.setup, workloads=(workload,)), SETTINGS, Horizon(100))
+    seen = replace(seen, **known)
     context.runner.run = lambda plan: plans.append(plan) or script(plan)
     WholeRun(context, seen, 10, full=False).run()
     return seen, plans
@@ -106,3 +109,31 @@ def test_a_write_that_the_guard_refuses_is_no_fault_of_the_script():
     seen, _ = go_round(refuse)
 
     assert seen.findings == [] and "{scratch}" in seen.skipped_checks[0]
+
+
+@pytest.mark.parametrize(("code", "stands"), [("shared-memory", False), ("device-memory", True)])
+def test_kept_batches_excuse_only_what_they_could_have_used_up(code, stands):
+    def keeps_little(plan):
+        result = answer(plan)
+        use = replace(result.script.loaders[0], kept_in_pass=Kept(11, 11, KIB))
+        report = replace(result.script, loaders={0: use})
+        return replace(result, replies=[report], script=report)
+
+    ran_out = make_finding(code, "It ran out.", "")
+
+    seen, _ = go_round(keeps_little, findings=[ran_out], session_steps=2 * REAL_BATCHES)
+
+    assert seen.findings == [ran_out] * stands
+
+
+@pytest.mark.parametrize(("failing", "severity"), [(0, "error"), (1, "warning")])
+def test_only_a_fault_in_the_loader_that_was_not_reached_is_a_warning(failing, severity):
+    def script(plan):
+        so_far = answer(plan)
+        unreached = LoaderUse("t.py:2", SETTINGS, False, is_unreached=True)
+        report = replace(so_far.script, loaders=so_far.script.loaders | {1: unreached})
+        death = Death(ProcessState(0, 0, 1, loader=failing), -11, ())
+        so_far = replace(so_far, script=report, symptom=death, loader=1)
+        raise TrialFailed(make_finding("worker-death", "It died.", ""), so_far=so_far)
+
+    assert [one.severity for one in go_round(script)[0].findings] == [severity]

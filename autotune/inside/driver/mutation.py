@@ -47,12 +47,9 @@ def find_mutation(driver: Driver, request: FindMutation) -> Mutation | None:
                 return Mutation(index, f"a second read raises {errors[0]}", location)
             if not errors and reads[0] != reads[-1]:
                 others = [one for one in indices if one != index]
-                field = _field_that_follows_its_own_reads(read, index, others)
-                return (
-                    Mutation(index, f"sample{field} changes", location)
-                    if field is not None
-                    else None
-                )
+                if not (fields := _fields_that_follow_their_own_reads(read, index, others)):
+                    return None
+                return Mutation(index, f"sample{min(fields)} changes", location, frozenset(fields))
             if time.perf_counter() > deadline:
                 break
     return None
@@ -71,9 +68,9 @@ def _attempts(read: Callable[[int, int], Hashes], index: int) -> tuple[list[Hash
     return reads, errors
 
 
-def _field_that_follows_its_own_reads(
+def _fields_that_follow_their_own_reads(
     read: Callable[[int, int], Hashes], first: int, others: Sequence[int]
-) -> str | None:
+) -> set[str] | None:
     if not others or "fork" not in multiprocessing.get_all_start_methods():
         return None
     agreeing: set[str] | None = None
@@ -93,7 +90,7 @@ def _field_that_follows_its_own_reads(
         changing |= {field for field in alone[0] if alone[2].get(field) != alone[-1].get(field)}
         if changing and not changing & agreeing:
             return None
-    return min(changing & (agreeing or set()), default=None)
+    return changing & (agreeing or set())
 
 
 def _in_a_copy_of_this_process(

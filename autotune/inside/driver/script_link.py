@@ -45,14 +45,10 @@ class ScriptLink:
         if self.link is None or self.link.pid != os.getpid():
             ranks = distributed.get_world_size() if is_distributed() else 1
             on_node = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or ranks // self._nodes
-            rank, on_node = (
-                distributed.get_rank() if is_distributed() else 0,
-                max(1, min(ranks, on_node)),
-            )
-            self.link, self.is_first_on_node = (
-                Link(self._launch.folder, rank, on_node),
-                not rank % on_node,
-            )
+            on_node = max(1, min(ranks, on_node))
+            rank = distributed.get_rank() if is_distributed() else 0
+            self.link = Link(self._launch.folder, rank, on_node)
+            self.is_first_on_node = not rank % on_node
             sys.excepthook = self._report_exception
             around(sys, "exit", self._note_exit)
             atexit.register(self._report_end)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection
 
 from autotune.core.units import MIB
-from autotune.inside.driver.device import Device, open_script_device
+from autotune.inside.driver.device import Device, open_device, open_script_device
 from autotune.inside.link import Link
 from autotune.inside.whole_run.epoch_counter import EpochCounter
 from autotune.inside.whole_run.tally import Tally
@@ -44,7 +44,9 @@ class Progress:
         self._link.heartbeats.instructions.steps = self.steps
         self._link.heartbeat.progress += 1
         self._counter.on_step()
-        self._device = self._device or open_script_device(device_kind)
+        # On the CPU, ask CUDA nothing: workers that are forked later could not use it.
+        opener = open_device if device_kind == "cpu" else open_script_device
+        self._device = self._device or opener(device_kind)
         if self.steps <= WARMING_STEPS:
             self._device.release()  # the first steps' peak includes trying out kernels
             self.started = self._next_reading_at = time.perf_counter()
@@ -72,10 +74,8 @@ class Progress:
             self.note_report()
             self.pause(number)
         # Stop before another epoch's checkpoints could fill the disk.
-        before, self._free_bytes = (
-            self._free_bytes,
-            shutil.disk_usage(self._link.heartbeats.folder).free,
-        )
+        before = self._free_bytes
+        self._free_bytes = shutil.disk_usage(self._link.heartbeats.folder).free
         self._most_written_bytes = max(self._most_written_bytes, before - self._free_bytes)
         self._lacks_disk = self._free_bytes < 2 * self._most_written_bytes + _SPARE_DISK_BYTES
 

@@ -145,7 +145,7 @@ class WholeRun:
             running.limit, running.planned = limit, limit or length or math.inf
             choose = partial(tally.choose, limit=limit, replays=self._plan.replays)
             running.start(own, self._channels, tally.next_start(), choose)
-            tally.begin_pass(loader)
+            tally.begin_pass()
         self._leave_to_script()
         return running
 
@@ -211,8 +211,8 @@ class WholeRun:
         link, self._script.is_past_backward = self._connect(), True
         link.heartbeats.instructions.loader = 0
         self._progress.add_step(self._facts.device)
-        if self._progress.steps == 1 and (limit := self._tallies[_TUNED].use.cut_to):
-            _hasten_frameworks(limit)
+        if self._progress.steps == 1:
+            _prepare_frameworks(self._tallies[_TUNED].use.cut_to)
         self._losses.add_loss(tensors)
         found = self._losses.verdict()
         # A GradScaler skips a step whose loss overflows, so a finite batch must ruin the weights.
@@ -263,10 +263,12 @@ class WholeRun:
         return RankError(link.heartbeats.rank, raised, phase, long_sample=long_sample)
 
 
-def _hasten_frameworks(batches: int) -> None:
-    """Bring a framework's next validation and checkpoint, which may be far off, into each pass."""
+def _prepare_frameworks(batches: int | None) -> None:
+    """Stop uploads, and bring a validation or checkpoint that is far off into each short pass."""
     for frame in running_frames():
         owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
         if any("Trainer" in kind.__name__ for kind in type(owner).__mro__):
-            huggingface.hasten(owner, batches)
-            lightning.hasten(owner, batches)
+            huggingface.stop_uploads(owner)
+            if batches:
+                huggingface.hasten(owner, batches)
+                lightning.hasten(owner, batches)

@@ -42,7 +42,7 @@ class Tally:
         self._starts += 1
         return self._starts
 
-    def begin_pass(self, loader: TorchLoader) -> None:
+    def begin_pass(self) -> None:
         use = self.use
         is_lone = self._last_delivered == 1 and use.batches != 1
         self.update(passes=use.passes + 1, lone_passes=use.lone_passes + is_lone)
