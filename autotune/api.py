@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.core.answers import Setup
-from autotune.core.config import Config, load
+from autotune.core.config import Config, load, stated_settings
 from autotune.core.errors import UsageError
 from autotune.core.events import Listener
 from autotune.core.job import Job
@@ -103,7 +103,7 @@ def run_check(
     listener: Listener,
 ) -> Record:
     # Import this only now. It imports NumPy, and `apply_env` must be able to come before that.
-    from autotune.stages.check import Gate, check_settings, stated_settings
+    from autotune.stages.check import Gate, check_settings
 
     config = load(path)
     job = _runnable(config.job.with_options(options))

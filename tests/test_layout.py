@@ -11,7 +11,7 @@ PACKAGE = ROOT / "autotune"
 LAYERS = [
     ["__init__", "__main__", "demo"],
     ["cli"],
-    ["api"],
+    ["api", "real_run"],
     ["stages", "launch", "report"],
     ["tune", "diagnose", "monitor", "frameworks"],
     ["core"],

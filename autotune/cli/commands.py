@@ -2,24 +2,29 @@
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn, cast, get_args
 
 import typer
 from rich.console import Console
 from typer import Argument, Option
 
-from autotune import __version__, api
+from autotune import __version__, api, real_run
 from autotune.cli.options import job_keys, with_job_options
-from autotune.core.config import load
+from autotune.core.config import Config, load
 from autotune.core.errors import UsageError
+from autotune.core.job import Job
 from autotune.core.record import Record, load_record
+from autotune.launch.real_run.signals import exit_as
 from autotune.report import exports
 from autotune.report.files import Outputs, require_writable, write_atomically
 from autotune.report.literal import one_line
 from autotune.report.markdown import markdown
 from autotune.report.progress import Progress
-from autotune.report.summary import print_summary
+from autotune.report.summary import print_news, print_summary
+from autotune.stages.examine import DEFAULT_WATCH_S, examine
+from autotune.stages.watch.incidents import OnStall
 
 DEFAULT_CONFIG, DEFAULT_REPORT = Path("dltune.yaml"), Path("dltune.html")
 app = typer.Typer(
@@ -29,6 +34,10 @@ app = typer.Typer(
 )
 _TARGET_HELP = "A dataset or loader: module:object or file.py:object."
 AsJson = Annotated[bool, Option("--json", help="Print only the full record on stdout.")]
+
+HangTimeout = Annotated[
+    str | None, Option(metavar="TIME", help="Time without progress that is a hang.")
+]
 
 
 def console(stderr: bool) -> Console:
@@ -86,6 +95,52 @@ def check(
         record = api.run_check(config, overrides, full, max_slowdown, strict, progress)
     append_step_summary(record)
     _finish(record, as_json, config, [])
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    config: Annotated[
+        Path | None, Argument(help="The settings to apply. Default: dltune.yaml, if it is there.")
+    ] = None,
+    watch_only: Annotated[bool, Option("--watch-only", help="Change nothing.")] = False,
+    on_stall: Annotated[
+        str, Option(metavar="ACTION", help="When a loader hangs or dies: report, stop or recover.")
+    ] = "report",
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="The record. Default: dltune.run.json.")
+    ] = None,
+    hang_timeout: HangTimeout = None,
+    max_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="Host memory the run may use, such as 8GiB.")
+    ] = None,
+    epochs: Annotated[
+        str | None, Option(metavar="N", help="Warn only of limits reached within so many.")
+    ] = None,
+) -> None:
+    """Run the training command after -- with a config's settings, and watch it."""
+    if not context.obj:
+        raise UsageError("There is no command to run.", "Write: dltune run -- python train.py")
+    if (action := on_stall.strip().lower()) not in get_args(OnStall):
+        raise UsageError(f"--on-stall: '{on_stall}' is not valid.", "Give report, stop or recover.")
+    path = config or (DEFAULT_CONFIG if os.path.lexists(DEFAULT_CONFIG) else None)
+    options = {"hang_timeout": hang_timeout, "max_memory": max_memory, "epochs": epochs}
+    loaded, stall_action = load(path) if path else Config(), cast(OnStall, action)
+    request = real_run.RunRequest(
+        context.obj, loaded, not watch_only, stall_action, output, options
+    )
+    raise typer.Exit(exit_as(real_run.run(request, partial(print_news, console(stderr=True)))))
+
+
+@app.command()
+def diagnose(
+    pid: Annotated[int, Argument(help="The training script, or its launcher.")],
+    hang_timeout: HangTimeout = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say why a running job is stuck. This changes nothing in it."""
+    max_s = Job().with_options({"hang_timeout": hang_timeout}).hang_timeout
+    _finish(examine(pid, max_s or DEFAULT_WATCH_S), as_json, DEFAULT_CONFIG, [])
 
 
 @app.command()

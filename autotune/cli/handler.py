@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from typing import NoReturn
+from typing import NoReturn, get_args
 
 from autotune.cli.commands import app, append_step_summary, console
 from autotune.core.errors import UsageError
@@ -36,9 +36,11 @@ def _run(arguments: list[str], command: list[str] | None) -> int:
 def main() -> NoReturn:
     end = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     arguments, command = sys.argv[1:end], sys.argv[end + 1 :] or None
-    name: CommandName = "check" if arguments[:1] == ["check"] else "profile"
+    name: CommandName = next((n for n in get_args(CommandName) if [n] == arguments[:1]), "profile")
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _stop)
+        # The command of a real run inherits what the shell has set to be ignored.
+        if name != "run" or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _stop)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from pydantic import Field, PlainValidator, field_validator, model_validator
 
 from autotune.core.job import Job, Positive, StartMethod, Whole, refuse_worker_settings
-from autotune.core.record import Machine, Measured
+from autotune.core.record import Machine, Measured, StoredMark
 from autotune.core.schema import FORMAT_VERSION, BadKey, Model, refuse_newer_format, validate
 from autotune.core.yaml_text import Document, KeyPath
 from autotune.wire.heartbeat import MAX_WORKERS
@@ -53,6 +53,7 @@ class Config(Model):
     gradient_accumulation: Positive = 1
     env: dict[str, str] = Field(default_factory=dict)
     job: Job = Field(default_factory=Job)
+    tuned_loader: StoredMark | None = None
     measured: Measured = Field(default_factory=Measured)
     machine: Machine = Field(default_factory=Machine)
 
@@ -76,6 +77,10 @@ class Config(Model):
                 RuntimeWarning,
                 stacklevel=2,
             )
+
+
+def stated_settings(config: Config) -> dict[str, Any]:
+    return {key: value for key, value in config.dataloader.items() if value is not None}
 
 
 def load(path: str | os.PathLike[str] = "dltune.yaml") -> Config:

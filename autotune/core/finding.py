@@ -34,6 +34,7 @@ Code = Literal[
     "loader-restarts",
     "script-error",
     "settings-differ",
+    "recovered",
     "slowdown",
     "machine-changed",
     "noisy",

@@ -1,10 +1,11 @@
 """The full record of a run, as stored in dltune.json."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, field_serializer
+from pydantic import Field, field_serializer, model_serializer
 
 from autotune.core.errors import UsageError
 from autotune.core.finding import Finding, make_finding
@@ -14,8 +15,9 @@ from autotune.core.units import MIB
 from autotune.core.yaml_text import read_text
 
 MAX_RECORD_BYTES = 64 * MIB
-CommandName = Literal["profile", "check"]
+CommandName = Literal["profile", "check", "run", "diagnose"]
 Status = Literal["ok", "unsafe", "error", "inconclusive"]
+_OPTIONAL_BLOCKS = ("tuned_loader", "run", "processes")
 _EXIT_CODES = {"ok": 0, "unsafe": 1, "error": 2, "inconclusive": 3}
 
 
@@ -84,6 +86,51 @@ class Coverage(Sparse):
     other_loaders: dict[str, int] | None = None
 
 
+class StoredMark(Model):
+    """How `run` recognises the tuned loader. The fields are those of a LoaderMark."""
+
+    dataset: str
+    built_by: list[str]
+    shuffles: bool
+    place: int = 0
+
+
+class RunPoint(Model):
+    """One stretch of a real run, up to ``time_s``. Sizes and descriptors are its peaks."""
+
+    time_s: float
+    epoch: float  # from 0 at the start of the first
+    samples_per_s: float
+    data_wait_share: float
+    host_bytes: int
+    shm_bytes: int
+    open_files: int
+
+
+class WatchedRun(Sparse):
+    is_running: bool = True
+    exit_status: int | None = None  # negative for a signal
+    epoch: int = 0
+    samples: int = 0
+    tuned_samples_per_s: float | None = None  # where the rate is compared with it
+    timeline: list[RunPoint] = Field(default_factory=list)
+
+
+class SeenProcess(Sparse):
+    """A process of a job, as `diagnose` found it."""
+
+    pid: int
+    role: Literal["trainer", "worker"]
+    state: str
+    waits_for: list[int] = Field(default_factory=list)
+    location: str | None = None
+    index: int | None = None
+    stack: str | None = None
+    heap_bytes: int = 0
+    open_files: int = 0
+    threads: int = 0
+
+
 class Record(Model):
     version: int = FORMAT_VERSION
     command: CommandName = "profile"
@@ -98,6 +145,7 @@ class Record(Model):
     epoch_samples: int | None = None
     shuffles: bool = False  # whether the trials shuffled a map-style dataset themselves
     loader_location: str | None = None  # where a script builds its training loader
+    tuned_loader: StoredMark | None = None
     baseline: dict[str, Any] = Field(default_factory=dict)
     reasons: dict[str, str] = Field(default_factory=dict)
     trials: list[StoredTrial] = Field(default_factory=list)
@@ -109,6 +157,13 @@ class Record(Model):
     skipped_checks: list[str] = Field(default_factory=list)
     notes: list[str] = Field(default_factory=list)
     duration_s: float = 0.0
+    run: WatchedRun | None = None
+    processes: list[SeenProcess] | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_other_commands_blocks(self, serialize: Callable[[Any], Any]) -> dict[str, Any]:
+        stored: dict[str, Any] = serialize(self)
+        return {k: v for k, v in stored.items() if v is not None or k not in _OPTIONAL_BLOCKS}
 
     @field_serializer("job")
     def _stored_job(self, job: Job) -> dict[str, Any]:

@@ -7,7 +7,9 @@ from autotune.wire.frames import Frame
 from autotune.wire.heartbeat import ProcessState
 from autotune.wire.replies import BadSample, NonFinite, RankError
 
-Stuck = Literal["deadlocked", "blocked", "spinning", "waiting for input", "dropped batch"]
+Stuck = Literal[
+    "deadlocked", "blocked", "spinning", "stopped", "waiting for input", "dropped batch"
+]
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,25 @@ class OverMemory:
     limit_bytes: int
     process: ProcessState | None = None  # if one took much of the limit during a read
     heaviest_rank: int = 0
+
+
+@dataclass(frozen=True)
+class Glimpse:
+    """A process without a heartbeat, at one moment. Times and waits are its main thread's."""
+
+    process: ProcessState
+    cpu_s: float = 0.0
+    sleeps: int = 0
+    is_stopped: bool = False
+    is_deadlocked: bool = False
+    is_reading_input: bool = False
+    kernel_wait: str = ""
+    frames: tuple[Frame, ...] = ()
+    fetching: str | None = None  # differs from one read to the next
+    index: int | None = None
+    heap_bytes: int = 0
+    open_files: int = 0
+    threads: int = 0
 
 
 Symptom = Stall | Death | OverMemory | RankError | BadSample | NonFinite

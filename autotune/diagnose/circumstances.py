@@ -91,6 +91,7 @@ class Circumstances:
             Phase.WAITING: "while waiting for a batch",
             Phase.IDLE: "between batches",
             Phase.BETWEEN: "between steps",
+            Phase.UNKNOWN: f"(PID {process.pid})",
             Phase.SYNCING: "while waiting for the other ranks",
         }.get(process.phase, "in the training step")
 

@@ -87,6 +87,9 @@ class GrowthTable:
         )
         return [trend for trend in trends if trend]
 
+    def replayed_rise(self, name: str) -> int:
+        return _rise(self._repeats[0], self._repeats[-1], name) if self._repeats else 0
+
     def _rise_with_steps(self, name: str, floor: int) -> Trend | None:
         """Only some batches get a step, so a leak in the step rises unevenly with the reads."""
         if name.startswith("worker"):

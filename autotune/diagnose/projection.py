@@ -14,7 +14,7 @@ from autotune.core.usage import Reading, Usage
 from autotune.diagnose.growth import Kind, Trend
 from autotune.wire.settings import Settings
 
-_NOTABLE_COPY_BYTES = 64 * MIB
+_NOTABLE_BYTES = 64 * MIB  # over the whole run
 _FAR_EPOCH = 1_000_000
 _GROWS_WITH: dict[Kind, str] = {
     "leak": "for each sample, even one that was read before",
@@ -121,8 +121,9 @@ class Projection:
         epoch = self._epoch_at_limit(trend, limit)
         is_fatal = bool(limit and self._use(trend, self.horizon.epochs) > limit)
         grown = self._grown(trend, self.horizon.epochs)
-        is_small_copy = trend.kind == "copy-on-read" and grown < _NOTABLE_COPY_BYTES
-        is_harmless = trend.kind in ("cache", "emptied each epoch") or is_small_copy
+        is_known = trend.kind == "copy-on-read" or (trend.unit == "bytes" and self.epoch_samples)
+        is_small = is_known and grown < _NOTABLE_BYTES
+        is_harmless = trend.kind in ("cache", "emptied each epoch") or is_small
         # Ignore a cache in a trainer that reads no samples: it holds such things as kernels.
         is_unrelated = trend.kind == "cache" and self._is_the_loops(trend)
         if is_unrelated or (is_harmless and not is_fatal):

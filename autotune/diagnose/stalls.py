@@ -1,13 +1,14 @@
 """Findings for runs that make no progress."""
 
 import re
+from collections.abc import Sequence
 
 from autotune.core.error_text import exhausted_resource, headline, uncaught_errors
 from autotune.core.finding import Finding, Origin
 from autotune.core.symptoms import Stall
 from autotune.core.units import format_duration
 from autotune.diagnose.circumstances import Circumstances, origin_of
-from autotune.wire.frames import source_line
+from autotune.wire.frames import source_line, user_location
 
 _FORK_REMEDY = (
     "A forked worker inherits locks and thread pools, but not the threads that would free them. "
@@ -17,8 +18,11 @@ STALL_REMEDIES = {
     "waiting for input": "Remove the input(), breakpoint() or read of stdin at that line.",
     "spinning": "Bound the loop or retry at that line. If it is only slow, raise --hang-timeout.",
     "deadlocked": "Find who holds the lock that this line waits for, and never releases it.",
+    "stopped": "Find what sent it SIGSTOP or attached a debugger, and resume it with kill -CONT.",
     "blocked": "Give that call a timeout. If it is only slow, raise --hang-timeout.",
 }
+_STEP = re.compile(r"torch[/\\](autograd|nn.modules.module\.py)")
+_COMPILER = re.compile(r"_inductor|_dynamo|triton|cpp_extension")
 _PROMPT = re.compile(r"\b(input|breakpoint|set_trace|getpass)\(|stdin")
 
 
@@ -60,3 +64,22 @@ def uneven_streams(rank: int, when: Circumstances) -> Finding:
     remedy = "Give every rank the same number of batches, or stop all at --steps-per-epoch."
     origin = Origin.WORKERS if when.has_workers else Origin.TRAINER
     return when.finding("hang", message, remedy, rank, origin=origin)
+
+
+def is_in_the_step(stall: Stall) -> bool:
+    """Whether a trainer is in a forward or a backward pass, and is not compiling it."""
+    files = [frame.file for frame in stall.frames]
+    return any(map(_STEP.search, files)) and not any(map(_COMPILER.search, files))
+
+
+def ranks_wait(pauses: Sequence[Stall], batches: Sequence[int], when: Circumstances) -> Finding:
+    """Every rank is in a collective. ``batches`` are those that each took in this epoch."""
+    stall = pauses[batches.index(min(batches))]
+    if min(batches) < max(batches):
+        finding = uneven_streams(stall.process.rank, when)
+        counts = f" It took {min(batches):,} batches in this epoch, and another {max(batches):,}."
+        return finding.but(message=finding.message + counts, location=user_location(stall.frames))
+    waited = format_duration(stall.duration_s)
+    message = f"Every rank waits for the others, with no progress for {waited}."
+    remedy = "Look for a collective, such as a barrier or an all_reduce, that some ranks leave out."
+    return when.finding("hang", message, remedy, stall.process.rank, frames=stall.frames)

@@ -8,7 +8,7 @@ import shlex
 import shutil
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from autotune.core import placeholders
@@ -49,6 +49,12 @@ _REFUSED_WRITE = re.compile(
 )
 
 
+def hook_variables(module: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that make any Python install ``module`` once it has imported torch."""
+    import_paths = filter(None, [str(_HOOK_FOLDER), environ.get("PYTHONPATH")])
+    return {DRIVER_VARIABLE: module, "PYTHONPATH": os.pathsep.join(import_paths)}
+
+
 class ScriptStopped(UsageError):
     """The script ended, or failed, before it had answered a request."""
 
@@ -84,14 +90,13 @@ class ScriptLauncher:
         scratch, self._is_launched = self.tree.scratch, True
         launch = Launch(self.job.given(), scratch, (), serial, self._briefing)
         (scratch / "launch").write_bytes(pickle.dumps(launch))
-        import_paths = filter(None, [str(_HOOK_FOLDER), os.environ.get("PYTHONPATH")])
+        driver = _WHOLE_RUN if self._briefing.whole_run else _ENDLESS_EPOCH
         env = {
             **dict(self.settings.env),
             **_TRACKERS_OFF,
             "MLFLOW_TRACKING_URI": f"sqlite:///{scratch / 'mlflow.db'}",
             LAUNCH_VARIABLE: str(scratch / "launch"),
-            DRIVER_VARIABLE: _WHOLE_RUN if self._briefing.whole_run else _ENDLESS_EPOCH,
-            "PYTHONPATH": os.pathsep.join(import_paths),
+            **hook_variables(driver, os.environ),
         }
         if not self.job.write_guard:
             self.tree.start(self._command, env, Path.cwd())

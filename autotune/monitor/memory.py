@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from autotune.core.symptoms import OverMemory
 from autotune.core.units import GIB
@@ -94,13 +95,35 @@ class TreeMemory:
         rises = {pid: latest - first for pid, (first, latest) in self._helper_heaps.items()}
         return max(rises, key=lambda pid: (rises[pid], pid), default=None)
 
-    def over_limit(self, processes: Sequence[ProcessState]) -> OverMemory | None:
-        """Poll memory, and say if it is or has been over the limit."""
+    def _growth(
+        self, processes: Sequence[ProcessState]
+    ) -> tuple[dict[int, tuple[int, int]], dict[int, int]]:
+        """Return cheap readings, and what each heap has gained since the last exact one."""
         cheap = {pid: procfs.resident(pid) for pid in {*self._heaps, *(s.pid for s in processes)}}
-        trainers, workers = _pids_by_role(processes)
+        trainers = _pids_by_role(processes)[0]
         inherited = max((self._heaps.get(pid, 0) for pid in trainers), default=0)
         heaps = {pid: heap for pid, (heap, _) in cheap.items() if heap}
-        growth = {pid: n - self._heaps.get(pid, min(n, inherited)) for pid, n in heaps.items()}
+        return cheap, {pid: n - self._heaps.get(pid, min(n, inherited)) for pid, n in heaps.items()}
+
+    def estimate(self, processes: Sequence[ProcessState]) -> Usage:
+        """Return the last exact reading, brought up to date by cheap ones."""
+        trainers, workers = _pids_by_role(processes)
+        if time.monotonic() >= self._next_exact_at or not self._heaps.keys() >= set(trainers):
+            self.read(processes)
+        cheap, growth = self._growth(processes)
+        return replace(
+            self.latest,
+            host_bytes=self.latest.host_bytes + sum(growth.values()),
+            spike_bytes=0,
+            trainer_bytes=sum(cheap[pid][0] for pid in trainers),
+            trainer_files=max(map(procfs.descriptor_count, trainers), default=0),
+            worker_files=max(map(procfs.descriptor_count, filter(None, workers)), default=0),
+        )
+
+    def over_limit(self, processes: Sequence[ProcessState]) -> OverMemory | None:
+        """Poll memory, and say if it is or has been over the limit."""
+        cheap, growth = self._growth(processes)
+        trainers, workers = _pids_by_role(processes)
         spike_bytes = _spike_bytes(cheap, trainers, workers)
         estimate = self.latest.host_bytes + sum(growth.values()) + spike_bytes
         if estimate > self._limit_bytes or time.monotonic() >= self._next_exact_at:

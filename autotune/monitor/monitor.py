@@ -17,6 +17,7 @@ from autotune.monitor.memory import TreeMemory
 from autotune.monitor.processes import find_roles
 from autotune.monitor.stacks import read_stack, request_stack
 from autotune.monitor.stalls import StallDetector, Timeouts
+from autotune.wire.frames import Frame
 from autotune.wire.heartbeat import HeartbeatFile, ProcessState
 from autotune.wire.replies import BadSample
 
@@ -93,13 +94,16 @@ class Monitor:
     def _stall(self, processes: list[ProcessState]) -> Stall | None:
         """Prefer a stalled process that is not just waiting for another rank."""
         stalls = (
-            Stall(process, state, stalled_s, request_stack(process.pid, self._stack_path(process)))
+            Stall(process, state, stalled_s, self._stack(process))
             for process, state, stalled_s in self._stalls.stalled(processes)
         )
         first = next(stalls, None)
         if first is None or not is_bystander(first):
             return first
         return next((stall for stall in stalls if not is_bystander(stall)), first)
+
+    def _stack(self, process: ProcessState) -> tuple[Frame, ...]:
+        return request_stack(process.pid, self._stack_path(process))
 
     def _stack_path(self, process: ProcessState) -> Path:
         """Return its stack file. A forked worker uses its trainer's until it has its own."""

@@ -74,6 +74,46 @@ def descriptors(pid: int) -> tuple[int, dict[int, int]]:
     return count, shared
 
 
+def descriptor_count(pid: int) -> int:
+    with contextlib.suppress(psutil.Error, AttributeError):
+        return psutil.Process(pid).num_fds()
+    return 0
+
+
+def descriptor_limit(pid: int) -> int | None:
+    """Return its own limit, which a script may have raised."""
+    found = re.search(r"Max open files +(\d+)", _read(pid, "limits"))
+    return int(found[1]) if found else None
+
+
+def catches(pid: int, signal_number: int) -> bool:
+    """Whether it has a handler for the signal. Without /proc, that is taken on trust."""
+    found = re.search(r"SigCgt:\s+(\w+)", _read(pid, "status"))
+    return bool(int(found[1], 16) >> (signal_number - 1) & 1) if found else not AVAILABLE
+
+
+def is_stopped(pid: int) -> bool:
+    """Whether it is suspended, or held by a debugger."""
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return False
+
+
+def main_thread_activity(pid: int) -> tuple[float, int]:
+    """Return its main thread's CPU time, and how often that has gone to sleep."""
+    fields = _read(pid, f"task/{pid}/stat").rpartition(")")[2].split()
+    sleeps = re.search(r"\nvoluntary_ctxt_switches:\s+(\d+)", _read(pid, f"task/{pid}/status"))
+    if len(fields) < 13:
+        return cpu_s(pid), 0
+    ticks = int(fields[11]) + int(fields[12])
+    return ticks / os.sysconf("SC_CLK_TCK"), int(sleeps[1]) if sleeps else 0
+
+
+def kernel_wait(pid: int) -> str:
+    """Return the kernel function that its main thread sleeps in, where that is shown."""
+    return _read(pid, "wchan").strip("0")
+
+
 def name(pid: int) -> str:
     with contextlib.suppress(psutil.Error):
         return psutil.Process(pid).name()

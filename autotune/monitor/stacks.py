@@ -6,6 +6,7 @@ import re
 import time
 from pathlib import Path
 
+from autotune.monitor import procfs
 from autotune.wire.frames import Frame
 from autotune.wire.heartbeat import STACK_SIGNAL
 
@@ -31,8 +32,8 @@ def read_stack(path: Path, offset: int = 0) -> tuple[Frame, ...]:
 
 
 def request_stack(pid: int, path: Path) -> tuple[Frame, ...]:
-    """Ask for a stack. The signal goes only to a process whose stack file shows a handler."""
-    if not STACK_SIGNAL or not pid or not path.exists():
+    """Ask for a stack. The signal goes only to a process that has a handler for it."""
+    if not (STACK_SIGNAL and pid and path.exists() and procfs.catches(pid, STACK_SIGNAL)):
         return ()
     offset = size = path.stat().st_size
     with contextlib.suppress(OSError):

@@ -73,10 +73,15 @@ class StallDetector:
         for process in suspects:
             if state := self._proven_state(process):
                 return [(process, state, stalled_s)]
-        is_starting = any(map(_is_starting, suspects))
-        if stalled_s < (timeouts.startup_s if is_starting else timeouts.timeout_s):
+        if stalled_s < timeouts.timeout_s:
             return []
-        return [(one, self._apparent_state(one, stalled_s), stalled_s) for one in suspects]
+        found = [(one, self._apparent_state(one, stalled_s), stalled_s) for one in suspects]
+        # A worker that has started before gets longer only for as long as it computes.
+        is_starting = any(
+            _is_starting(one) and not (one.is_restarting and one.pid and state == "blocked")
+            for one, state, _ in found
+        )
+        return [] if is_starting and stalled_s < timeouts.startup_s else found
 
     def _apparent_state(self, process: ProcessState, stalled_s: float) -> Stuck:
         used_s = procfs.cpu_s(process.pid) - self._cpu_s_at_stop[process.pid]

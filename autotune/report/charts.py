@@ -16,6 +16,8 @@ from autotune.core.units import GIB, format_rate, format_size
 from autotune.report import wording
 
 _BLUE, _GREEN, _ORANGE, _RED, _GREY = "#2563eb", "#15803d", "#ea8a1a", "#dc2626", "#6b7280"
+_TIME_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
+_FAR_ABOVE = 5  # times the highest point: such a level would flatten the curve
 _STYLE = {
     "font.size": 10,
     "axes.spines.top": False,
@@ -85,7 +87,7 @@ def _ceiling(axes: Axes, record: Record, by_place: list[tuple[int, float]]) -> N
 def _step_time(axes: Axes, record: Record) -> bool:
     measured = record.measured
     runs = [
-        ("after", measured.samples_per_s, measured.data_wait_share),
+        ("this run" if record.run else "after", measured.samples_per_s, measured.data_wait_share),
         ("before", measured.baseline_samples_per_s, measured.baseline_data_wait_share),
     ]
     size = record.dataloader.get("batch_size") or 1
@@ -131,12 +133,51 @@ def _projection(axes: Axes, record: Record) -> bool:
     return True
 
 
+def _over_the_run(
+    axes: Axes, record: Record, field: str, scale: float, label: str, mark: tuple[str, float | None]
+) -> bool:
+    """``mark`` is a level to draw, such as a limit, with its name."""
+    points = record.run.timeline if record.run else []
+    values = [getattr(point, field) / scale for point in points]
+    if not any(values):
+        return False
+    unit, unit_s = next(
+        one for one in _TIME_UNITS if points[-1].time_s >= 3 * one[1] or one[1] == 1
+    )
+    times = [point.time_s / unit_s for point in points]
+    axes.plot(times, values, color=_BLUE, marker="." if len(points) < 20 else "")
+    name, level = mark
+    if level and level / scale < _FAR_ABOVE * max(values):
+        axes.axhline(level / scale, ls="--", color=_RED if name == "limit" else _GREY, label=name)
+        _legend_below(axes, 1)
+    span = f"{unit}, to epoch {int(points[-1].epoch) + 1:,}"
+    axes.set(xlabel=span, ylabel=label, xlim=(0, None), ylim=(0, 1.05 * axes.get_ylim()[1]))
+    return True
+
+
 _CHARTS: dict[str, Callable[[Axes, Record], bool]] = {
     "Throughput against workers": lambda axes, record: _throughput(axes, record, "num_workers"),
     "Throughput against batch size": lambda axes, record: _throughput(axes, record, "batch_size"),
     "Where a step's time goes": _step_time,
     "Peak memory against its limits": _memory,
     "Memory over the planned run": _projection,
+    "Rate over the run": lambda axes, record: _over_the_run(
+        axes,
+        record,
+        "samples_per_s",
+        1,
+        "samples/s",
+        ("tuned", record.run.tuned_samples_per_s if record.run else None),
+    ),
+    "Waiting for data over the run": lambda axes, record: _over_the_run(
+        axes, record, "data_wait_share", 0.01, "% of the time", ("", None)
+    ),
+    "Memory over the run": lambda axes, record: _over_the_run(
+        axes, record, "host_bytes", GIB, "host memory, GiB", ("limit", record.limits.host_bytes)
+    ),
+    "Descriptors over the run": lambda axes, record: _over_the_run(
+        axes, record, "open_files", 1, "in one process", ("limit", record.limits.open_files)
+    ),
 }
 
 

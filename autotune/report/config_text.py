@@ -14,5 +14,5 @@ def config_text(record: Record) -> str:
         setting = f"  {dump({name: value}).strip()} "
         reason = one_line(record.reasons.get(name, ""))
         lines.append(f"{setting:<{_COMMENT_COLUMN}}# {reason}" if reason else setting.rstrip())
-    blocks = ("gradient_accumulation", "env", "job", "measured", "machine")
-    return "\n".join([*lines, dump({key: data[key] for key in blocks})])
+    blocks = ("gradient_accumulation", "env", "job", "tuned_loader", "measured", "machine")
+    return "\n".join([*lines, dump({key: data[key] for key in blocks if key in data})])

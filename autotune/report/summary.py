@@ -1,5 +1,6 @@
 """What a run ends with in the terminal."""
 
+import contextlib
 import shlex
 from pathlib import Path
 
@@ -70,6 +71,7 @@ def print_summary(console: Console, record: Record, config_path: Path, written: 
     verdict = _text(wording.verdict(record), _STATUS_STYLES.get(record.status, "bold red"))
     printer.block(Text.assemble(verdict, (f" ({format_duration(record.duration_s)})", "dim")), 0)
     printer.rows(list(wording.settings(record)), ("", "bold cyan", "dim"))
+    printer.rows(wording.processes(record), ("bold", "", "dim"))
     printer.rows(list(wording.facts(record)), ("bold", ""))
     remarks: list[tuple[str, ...]] = [("Note", note) for note in record.notes]
     remarks += [("Not checked", skipped) for skipped in record.skipped_checks]
@@ -88,6 +90,28 @@ def _print_next_steps(printer: _Printer, record: Record, config_path: Path) -> N
     command = ["dltune", "check", *[str(config_path)] * (config_path != Path("dltune.yaml"))]
     printer.verbatim("Before a long run:", indent=0)
     printer.verbatim(shlex.join(command), "green")
+    if record.job.command:
+        printer.verbatim("Or leave the script as it is, and have the run watched too:", indent=0)
+        script = [word.replace("{scratch}", "OUTPUT_FOLDER") for word in record.job.script_command]
+        printer.verbatim(shlex.join(["dltune", "run", *command[2:], "--", *script]), "green")
+
+
+def print_news(console: Console, news: Finding | str) -> None:
+    """Print amid a real run's own output: in one write, in whole lines, and never failing."""
+    lines = [f"dltune: {one_line(news)}"] if isinstance(news, str) else _finding_lines(news)
+    with contextlib.suppress(OSError, ValueError):
+        console.file.write("".join(f"{line}\n" for line in lines))
+        console.file.flush()
+
+
+def _finding_lines(finding: Finding) -> list[str]:
+    stack = literal(finding.stack or "").splitlines()
+    details = [one_line(wording.whereabouts(finding)), *(f"  {line}" for line in stack)]
+    return [
+        f"dltune: {finding.severity} {finding.code}: {one_line(finding.message)}",
+        *(f"  {line}" for line in details if line),
+        f"  Remedy: {one_line(finding.remedy)}",
+    ]
 
 
 def print_refusal(console: Console, error: UsageError) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from autotune.core import placeholders
 from autotune.core.finding import Finding, errors_in
-from autotune.core.record import Record, StoredTrial
+from autotune.core.record import Record, StoredTrial, WatchedRun
 from autotune.core.units import counted, format_duration, format_rate, format_size
 from autotune.report.literal import plain
 from autotune.wire.settings import Settings
@@ -19,6 +19,10 @@ def verdict(record: Record) -> str:
     codes = ", ".join(dict.fromkeys(finding.code for finding in errors_in(record.findings)))
     if record.status == "error":
         return "Could not run."
+    if record.run:
+        return _run_verdict(record.run, codes)
+    if record.command == "diagnose" and record.processes:
+        return "The job is advancing." if record.status == "ok" else "The job is stuck."
     if record.status == "inconclusive":  # a note gives the cause
         return "Inconclusive: no settings were verified."
     if record.status != "ok":
@@ -30,6 +34,37 @@ def verdict(record: Record) -> str:
     return text
 
 
+def _run_verdict(run: WatchedRun, codes: str) -> str:
+    text = "The run is going on" if run.is_running else "The run has ended"
+    if run.exit_status:
+        how = "by signal" if run.exit_status < 0 else "with status"
+        text += f" {how} {abs(run.exit_status)}"
+    return text + f", in epoch {run.epoch:,}" * bool(run.epoch) + (f": {codes}." if codes else ".")
+
+
+def processes(record: Record) -> list[tuple[str, ...]]:
+    """Return each process's name, what it is doing, and what it holds."""
+    rows: list[tuple[str, ...]] = []
+    for one in record.processes or ():
+        doing = one.state
+        if one.waits_for and one.role == "trainer":
+            doing += f" from {', '.join(map(str, one.waits_for))}"
+        doing += f" on sample {one.index}" * (one.index is not None)
+        doing += f" at {one.location}" * bool(one.location)
+        holds = (counted(one.open_files, "file"), counted(one.threads, "thread"))
+        rows.append(
+            (f"{one.role} {one.pid}", doing, ", ".join([format_size(one.heap_bytes), *holds]))
+        )
+    return rows
+
+
+def descriptors(record: Record) -> str | None:
+    count, limit = record.measured.peak_open_files, record.limits.open_files
+    if not (count and limit and (record.run or record.processes)):
+        return None
+    return f"at most {count:,} in one process, of {limit:,}"
+
+
 def _relative_spread(interval: tuple[float, float] | None) -> float:
     return math.log(interval[1] / interval[0]) / 2 if interval and min(interval) > 0 else 0.0
 
@@ -39,6 +74,11 @@ def speed(record: Record) -> str | None:
     rate, before = measured.samples_per_s, measured.baseline_samples_per_s
     if not rate:
         return None
+    if record.run:
+        text = f"{format_rate(rate)} samples/s in training, which waits for data "
+        text += f"{measured.data_wait_share or 0:.0%} of the time"
+        tuned = record.run.tuned_samples_per_s
+        return f"{text}. Tuned: {format_rate(tuned)}" if tuned else text
     spread = _relative_spread(measured.interval)
     text = f"{format_rate(rate)} ± {format_rate(rate * spread)} samples/s"
     if record.baseline == record.dataloader and not record.env:
@@ -65,7 +105,7 @@ def _gain_interval(record: Record) -> tuple[float, float]:
 
 def bottleneck(record: Record) -> str | None:
     rate, ceiling = record.measured.samples_per_s, record.measured.ceiling_samples_per_s
-    if not rate or record.command == "check":
+    if not rate or record.command != "profile":
         return None
     if not ceiling:
         return "data, as there is no model"
@@ -148,6 +188,7 @@ def facts(record: Record) -> list[tuple[str, str]]:
         "Bottleneck": bottleneck(record),
         "Device": record.machine.device,
         "Memory": memory(record),
+        "Files": descriptors(record),
         "Rehearsed": coverage(record),
         "Script": script_run(record),
         "Longest": longest(record),

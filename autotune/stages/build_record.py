@@ -1,11 +1,12 @@
 """The one place where the stages' results become a Record."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from autotune.core.finding import Finding
 from autotune.core.job import Job
-from autotune.core.record import CommandName, Coverage, Measured, Record, Status
+from autotune.core.record import CommandName, Coverage, Measured, Record, Status, StoredMark
 from autotune.core.units import counted, format_size
 from autotune.diagnose.machines import device_shared, throttled
 from autotune.monitor.limits import missing_guards
@@ -61,6 +62,7 @@ def build_record(
         epoch_samples=choice.epoch_samples if choice else None,
         shuffles=bool(choice and setup.workload.shuffles),
         loader_location=script.location if script else None,
+        tuned_loader=StoredMark(**asdict(script.mark)) if script and script.mark else None,
         baseline=choice.baseline.dataloader() if choice else {},
         reasons=choice.reasons if choice else {},
         trials=context.log.trials,

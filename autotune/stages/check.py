@@ -2,10 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 from autotune.core.answers import TrialFailed
-from autotune.core.config import Config
+from autotune.core.config import Config, stated_settings
 from autotune.core.errors import OutOfTime, UsageError
 from autotune.core.finding import Finding, errors_in
 from autotune.core.record import Measured, Record, Status
@@ -36,10 +35,6 @@ class Gate:
 
 def check_settings(context: Context, config: Config, gate: Gate) -> Record:
     return _Check(context, config, gate).run()
-
-
-def stated_settings(config: Config) -> dict[str, Any]:
-    return {key: value for key, value in config.dataloader.items() if value is not None}
 
 
 class _Check:

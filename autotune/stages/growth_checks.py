@@ -9,6 +9,7 @@ from autotune.stages.rehearsal_result import Observations
 from autotune.wire.requests import Order
 
 PAUSES = 7  # in a long epoch
+_FRAGMENTED_BATCHES = 16  # for each process that reads
 _MAX_LEAKED_BYTES, _MAX_CACHED_BYTES = GIB // 2, 2 * GIB
 
 
@@ -43,6 +44,18 @@ def replay(seen: Observations) -> tuple[Order, float] | None:
     restarts = settings.num_workers and not settings.persistent_workers
     order = Order(batches=workers if restarts else None, repeat_to=batches)
     return order, 0.0 if all(trend.in_workers for trend in trends) else math.inf
+
+
+def may_be_fragments(seen: Observations) -> bool:
+    """Whether the replay has shown no more than a heap can lose between the buffers of batches.
+
+    That looks like a leak for the first hundred batches or so, and then levels off.
+    """
+    table = GrowthTable(seen.readings)
+    batch_bytes = max((report.largest_batch_bytes for report in seen.reports), default=0)
+    most_bytes = _FRAGMENTED_BATCHES * batch_bytes * max(1, seen.settings.num_workers)
+    leaks = [one for one in table.trends() if (one.kind, one.unit) == ("leak", "bytes")]
+    return any(table.replayed_rise(leak.resource) < most_bytes for leak in leaks)
 
 
 def longer_read(seen: Observations, epoch_batches: int | None) -> Order | None:

@@ -14,7 +14,13 @@ from autotune.diagnose.stalls import uneven_streams
 from autotune.diagnose.stragglers import straggler
 from autotune.stages.context import Context
 from autotune.stages.data_check import NOTED_EPOCHS, DataCheck, noted_epoch
-from autotune.stages.growth_checks import PAUSES, leak_allowed_bytes, longer_read, replay
+from autotune.stages.growth_checks import (
+    PAUSES,
+    leak_allowed_bytes,
+    longer_read,
+    may_be_fragments,
+    replay,
+)
 from autotune.stages.longest import MEMORY_CODES, longest_of, look_up, step_on
 from autotune.stages.planned_run import in_epochs
 from autotune.stages.rehearsal_result import Observations, RehearsalResult
@@ -38,7 +44,7 @@ _STEP_SHARE = 0.3
 _THINNED_BATCH_S, _WORTH_THINNING = 0.3, 0.5
 _LONG_EPOCH_READS = 2  # times those of a short one, since copies take time from reading
 _STEP_CODES = ("last-batch", "non-finite")
-_CACHE_FILLING_S = 40.0
+_CACHE_FILLING_S, _SETTLING_S = 40.0, 12.0
 _WHOLE_STREAM_S, _SUSPECT_STREAM_S = 1.5, 30.0  # to read it without workers
 
 
@@ -286,7 +292,10 @@ class Rehearsal:
         if plan := replay(seen):
             self._log.doing("something grows: reading the same samples again")
             peak, max_s = seen.peak, min(_REPLAY_SHARE * self._allowance_s, self._budget.left_s / 2)
-            self._run(self._long_epoch(plan[0], max_s, step_share=plan[1]))
+            report = self._run(self._long_epoch(plan[0], max_s, step_share=plan[1])).reply
+            if not report.complete and may_be_fragments(seen):
+                max_s = min(_SETTLING_S, self._budget.left_s / 2)
+                self._run(self._long_epoch(plan[0], max_s, step_share=plan[1]))
             seen.peak = peak  # the replay makes a leak larger than the real run would
         whole = self._whole_epoch()
         if order := longer_read(seen, whole.batches):

@@ -59,7 +59,7 @@ def _installed_package(frame: Frame) -> str | None:
     return found[-1] if found else None
 
 
-def _is_internal(frame: Frame) -> bool:
+def is_internal(frame: Frame) -> bool:
     """Whether the frame is in dltune, torch or the standard library."""
     if frame.file.startswith((_TRIAL_CODE, "<")):
         return True
@@ -71,7 +71,7 @@ def _is_internal(frame: Frame) -> bool:
 @functools.cache
 def is_users_file(file: str) -> bool:
     frame = Frame(file, 0, "")
-    return not (_is_internal(frame) or _installed_package(frame))
+    return not (is_internal(frame) or _installed_package(frame))
 
 
 def frames_of(frame: FrameType | None) -> tuple[Frame, ...]:
@@ -90,7 +90,7 @@ def definition_of(function: Any) -> str | None:
 def arose_in_whole_run(frames: Sequence[Frame]) -> bool:
     """Whether the code that shortens a script's passes, and no code of the user's, came last."""
     last = next(
-        (f for f in reversed(frames) if f.file.startswith(_TRIAL_CODE) or not _is_internal(f)), None
+        (f for f in reversed(frames) if f.file.startswith(_TRIAL_CODE) or not is_internal(f)), None
     )
     return bool(
         last
@@ -101,9 +101,17 @@ def arose_in_whole_run(frames: Sequence[Frame]) -> bool:
 
 def user_location(frames: Sequence[Frame]) -> str | None:
     """Return the innermost ``file:line`` of the user's own code, or else of a library's."""
-    foreign = [frame for frame in frames if not _is_internal(frame)]
+    foreign = [frame for frame in frames if not is_internal(frame)]
     own = [frame for frame in foreign if not _installed_package(frame)] or foreign
     return f"{own[-1].file}:{own[-1].line}" if own else None
+
+
+def is_at(location: str, wanted: str) -> bool:
+    """Whether a ``file:line`` is the one that a user means, who may leave out its folders."""
+    file, _, line = location.rpartition(":")
+    wanted_file, _, wanted_line = wanted.rpartition(":")
+    is_same = Path(file).resolve() == Path(wanted_file).resolve() or Path(file).match(wanted_file)
+    return is_same and line == wanted_line
 
 
 def format_stack(frames: Sequence[Frame]) -> str:
@@ -111,7 +119,7 @@ def format_stack(frames: Sequence[Frame]) -> str:
     start = max((n + 1 for n, f in enumerate(frames) if f.file.startswith(_TRIAL_CODE)), default=0)
     shown = [frame for frame in frames[start:] if not frame.file.startswith("<frozen")]
     if len(shown) > _MAX_FRAMES_SHOWN:
-        shown = [frame for frame in shown[:-1] if not _is_internal(frame)] + shown[-1:]
+        shown = [frame for frame in shown[:-1] if not is_internal(frame)] + shown[-1:]
     lines = []
     for frame in shown[-_MAX_FRAMES_SHOWN:]:
         lines.append(f'File "{frame.file}", line {frame.line}, in {frame.function}')

@@ -31,6 +31,7 @@ class Phase(IntEnum):
     STEPPING = 6
     SYNCING = 7  # waiting for the other ranks to agree
     BETWEEN = 8  # a script's own work between steps, such as validation or saving
+    UNKNOWN = 9  # of a process without a heartbeat
 
 
 class Mode(IntEnum):
@@ -68,6 +69,7 @@ class Instructions(ctypes.Structure):
             "starts",  # of this loader's workers
             "loader",  # whose workers these are, or which the trainer is using; 0 is the tuned one
             *("channels", "epoch", "steps"),  # so far
+            "can_recover",  # in a real run: the trainer replaces these workers if one dies
         )
     )
 
@@ -92,28 +94,32 @@ class ProcessState:
         return self.phase in (Phase.READING, Phase.COLLATING)
 
 
+def mapped(path: Path, size_bytes: int) -> mmap.mmap:
+    with path.open("a+b") as file:
+        # Write the zeros: on a full disk, touching a hole in a mapped file kills the process.
+        file.write(bytes(max(0, size_bytes - file.tell())))
+        file.flush()
+        return mmap.mmap(file.fileno(), size_bytes)
+
+
 class HeartbeatFile:
     """The heartbeats of one rank, and where its processes write their stacks and notes.
 
     Where a script runs several loaders at once, the workers of each have a channel of their own.
     """
 
-    def __init__(self, folder: Path, rank: int, channel: int = 0) -> None:
-        self.folder, self.rank, self._channel = folder, rank, channel
+    def __init__(self, folder: Path, rank: int, channel: int = 0, name: str = "") -> None:
+        self.folder, self.rank, self._channel, self.name = folder, rank, channel, name or str(rank)
         layout = Heartbeat * (_TRAINER_PLACE + 1 + MAX_WORKERS)
-        size_bytes = ctypes.sizeof(layout)
-        with (folder / f"heartbeats-{rank}-{channel}").open("a+b") as file:
-            if file.tell() < size_bytes:  # Windows cannot truncate a file that is mapped
-                file.truncate(size_bytes)
-            memory = mmap.mmap(file.fileno(), size_bytes)
+        memory = mapped(folder / f"heartbeats-{self.name}-{channel}", ctypes.sizeof(layout))
         self.instructions = Instructions.from_buffer(memory)
         self._heartbeats = layout.from_buffer(memory)
         self._trainer: Heartbeat = self._heartbeats[_TRAINER_PLACE]
         self._channels: list[HeartbeatFile] = []
-        self.notes_path = folder / f"notes-{rank}"
+        self.notes_path = folder / f"notes-{self.name}"
 
-    def __reduce__(self) -> tuple[type[HeartbeatFile], tuple[Path, int, int]]:
-        return HeartbeatFile, (self.folder, self.rank, self._channel)
+    def __reduce__(self) -> tuple[type[HeartbeatFile], tuple[Path, int, int, str]]:
+        return HeartbeatFile, (self.folder, self.rank, self._channel, self.name)
 
     def channels(self) -> list[HeartbeatFile]:
         while len(self._channels) < self.instructions.channels:

@@ -5,6 +5,7 @@ from typing import Any
 
 from autotune.wire.frames import Raised
 from autotune.wire.heartbeat import Phase
+from autotune.wire.mark import LoaderMark
 from autotune.wire.settings import Settings
 
 
@@ -20,6 +21,7 @@ class ScriptFacts:
     earlier_passes: int = 0  # over that loader before it is trained on, as for statistics
     also_trained_on: tuple[str, ...] = ()  # the keys of other training loaders
     max_batches: int | None = None  # that the script takes, if it has been seen to end
+    mark: LoaderMark | None = None
 
 
 @dataclass(frozen=True)

@@ -95,3 +95,15 @@ def test_a_rise_with_the_steps_earns_a_replay(steps, heap_kib, is_suspect):
 
     assert bool(GrowthTable(readings).trends(with_faint=True)) == is_suspect
     assert GrowthTable(readings).trends() == []
+
+
+@pytest.mark.parametrize(
+    ("epoch_samples", "persistent", "severities"),
+    [(800, False, []), (800, True, ["warning"]), (None, False, ["warning"])],
+)
+def test_a_leak_that_never_adds_up_to_much_is_not_reported(epoch_samples, persistent, severities):
+    settings = Settings(16).but(num_workers=2, persistent_workers=persistent)
+    leak = Trend("worker_bytes", "leak", 8192)
+    projection = Projection([leak], Usage(host_bytes=GIB), settings, epoch_samples, Horizon(100))
+
+    assert [one.severity for one in projection.findings(Limits(host_bytes=2 * GIB))] == severities

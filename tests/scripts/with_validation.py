@@ -1,18 +1,34 @@
 """Lightning or the Hugging Face Trainer, on long epochs, with validation and checkpoints.
 
-python with_validation.py lightning|trainer epochs|steps [bad-metric|uploads]
+python with_validation.py lightning|trainer epochs|steps [bad-metric|uploads|brief]
 """
 
+import os
 import sys
 
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 FRAMEWORK, INTERVAL, *HABITS = sys.argv[1:]
+IS_BRIEF = "brief" in HABITS
 
 
 def metric():
     return {"accuracy": 1.0}["acuracy" if "bad-metric" in HABITS else "accuracy"]
+
+
+def show_loaders():
+    """Print the settings that each iterator is really made with."""
+    own = DataLoader._get_iterator
+
+    def get_iterator(loader):
+        role = "training" if len(loader.dataset) > 1000 else "validation"
+        size = len(next(iter(loader.batch_sampler)))
+        line = f"\niterated {role} {size} {loader.num_workers} {loader.prefetch_factor}\n"
+        os.write(1, line.encode())
+        return own(loader)
+
+    DataLoader._get_iterator = get_iterator
 
 
 def with_lightning():
@@ -46,8 +62,9 @@ def with_lightning():
 
     every = {"val_check_interval": 500} if INTERVAL == "steps" else {}
     saving = ModelCheckpoint("runs", monitor="loss", save_last=True)
-    trainer = lightning.Trainer(accelerator="cpu", max_epochs=20, callbacks=[saving], **every)
-    trainer.fit(Module(), loader(16_000, shuffle=True), loader(800))
+    every |= {"max_epochs": 2 if IS_BRIEF else 20, "devices": int(os.environ.get("WORLD_SIZE", 1))}
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=[saving], **every)
+    trainer.fit(Module(), loader(1200 if IS_BRIEF else 16_000, shuffle=True), loader(800))
 
 
 def with_trainer():
@@ -60,7 +77,9 @@ def with_trainer():
     strategy = "steps" if INTERVAL == "steps" else "epoch"
     arguments = transformers.TrainingArguments(
         "runs",
+        num_train_epochs=2 if IS_BRIEF else 3,
         per_device_train_batch_size=16,
+        per_device_eval_batch_size=16,
         gradient_accumulation_steps=2,
         dataloader_num_workers=2,
         eval_strategy=strategy,
@@ -71,7 +90,7 @@ def with_trainer():
         **({"max_steps": 100_000, "eval_steps": 500} if INTERVAL == "steps" else {}),
     )
     model = transformers.BertForSequenceClassification(tiny_config())
-    data = (sentences(64 if "uploads" in HABITS else 8000), sentences(400))
+    data = (sentences(64 if "uploads" in HABITS else 1200 if IS_BRIEF else 8000), sentences(400))
     trainer = transformers.Trainer(
         model, arguments, pad, *data, compute_metrics=lambda _: {"accuracy": metric()}
     )
@@ -82,4 +101,6 @@ def with_trainer():
 
 
 if __name__ == "__main__":
+    if IS_BRIEF:
+        show_loaders()
     with_lightning() if FRAMEWORK == "lightning" else with_trainer()

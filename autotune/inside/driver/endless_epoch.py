@@ -20,7 +20,7 @@ from autotune.core import placeholders
 from autotune.core.error_text import exhausted_resource
 from autotune.core.errors import UsageError
 from autotune.core.job import Job
-from autotune.inside.driver import culprits
+from autotune.inside.driver import culprits, trainers
 from autotune.inside.driver.device import open_script_device
 from autotune.inside.driver.driver import Driver
 from autotune.inside.driver.script_batches import ScriptBatches
@@ -33,7 +33,7 @@ from autotune.inside.hooks.settings import TorchLoader, settings_of
 from autotune.inside.loader.base import END, Iterate, copy_with, only_groups_indices
 from autotune.inside.loader.trial_tracer import TrialTracer
 from autotune.inside.loader.wrap import wrap
-from autotune.wire.frames import describe
+from autotune.wire.frames import describe, is_at
 from autotune.wire.heartbeat import Phase
 from autotune.wire.messages import LAUNCH_VARIABLE, Launch
 from autotune.wire.replies import RankError, ScriptEnded, ScriptFacts
@@ -73,6 +73,8 @@ class EndlessEpoch:
         self._discovery.backward(tensors)
         self._left_training_at, self._script.is_past_backward = None, True
         self._steps += 1
+        if self._steps == 1:
+            trainers.stop_uploads()
         if self._driver:
             self._driver.losses.add_loss(tensors)
 
@@ -201,19 +203,13 @@ def _training_loader(
         message = f"The script trains on {len(found)} loaders, built at {places}."
         raise UsageError(message, "Choose one with --loader FILE:LINE.")
     for one, per_step in found.items():
-        if not wanted or _is_at(one.location, wanted):
+        if not wanted or is_at(one.location, wanted):
             others = tuple(other.key for other in found if other != one)
             uses = (per_step, discovery.earlier_passes.get(one, 0), others)
-            return ScriptFacts(one.location, one.key, one.ordinal, discovery.device, *uses)
+            facts = ScriptFacts(one.location, one.key, one.ordinal, discovery.device, *uses)
+            return replace(facts, mark=one.mark)
     message = f"No training loader is built at {wanted}."
     raise UsageError(message, f"Give --loader one of: {places}.")
-
-
-def _is_at(location: str, wanted: str) -> bool:
-    file, _, line = location.rpartition(":")
-    wanted_file, _, wanted_line = wanted.rpartition(":")
-    is_same = Path(file).resolve() == Path(wanted_file).resolve() or Path(file).match(wanted_file)
-    return is_same and line == wanted_line
 
 
 class _Batches(ScriptBatches):

@@ -15,7 +15,7 @@ from torch.utils.data import Subset
 
 from autotune.inside import lengths
 from autotune.inside.driver.driver import Driver
-from autotune.inside.hooks.discovery import length_of
+from autotune.inside.hooks.settings import length_of
 from autotune.inside.loader.base import END
 from autotune.wire.replies import Lengths
 from autotune.wire.requests import LookUpLengths

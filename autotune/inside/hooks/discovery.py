@@ -1,24 +1,17 @@
 """Finding a script's training loader: the one whose batches are followed by backward()."""
 
-import sys
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from autotune.inside.hooks.settings import TorchLoader
-from autotune.wire.frames import Frame, frames_of, user_location
+from autotune.inside.hooks.marks import Places, rebuilt_from, site_of
+from autotune.inside.hooks.settings import TorchLoader, length_of
+from autotune.wire.mark import LoaderMark
 
 _STEPS_WATCHED = 3
 _MAX_FETCHED_AHEAD = 1  # beyond this, a pass that ends before any step was not for training
-
-
-def length_of(sized: Any) -> int | None:
-    try:
-        return len(sized)
-    except (TypeError, NotImplementedError):
-        return None
 
 
 @dataclass(frozen=True)
@@ -28,6 +21,7 @@ class Identity:
     location: str
     key: str
     ordinal: int
+    mark: LoaderMark | None = field(default=None, compare=False)
 
 
 class Discovery:
@@ -37,16 +31,18 @@ class Discovery:
         self._pending: Counter[Identity] = Counter()  # batches since the last backward()
         self._ended: set[Identity] = set()
         self._steps: list[Counter[Identity]] = []
+        self._places = Places()
         self.device = "cpu"
         self.passes: Counter[Identity] = Counter()
         self.earlier_passes: dict[Identity, int] = {}  # up to the last that ended untrained on
 
     def built(self, loader: TorchLoader) -> None:
-        frames = frames_of(sys._getframe(1))
-        location = user_location([f for f in frames if not _is_subclass_init(f, loader)])
-        vars(loader)["_dltune_location"] = location or "?"
+        site = site_of(loader)
+        mark = getattr(rebuilt_from(loader), "_dltune_mark", None)
+        mark = mark or site.mark(self._places.of(loader, site.mark()))
+        vars(loader).update(_dltune_location=site.location, _dltune_mark=mark)
         # Keep a dataset's first location: later ones are a framework rebuilding the loader.
-        self._locations.setdefault(id(loader.dataset), location or "?")
+        self._locations.setdefault(id(loader.dataset), site.location)
 
     def key(self, loader: TorchLoader) -> str:
         built_at = vars(loader).get("_dltune_location", "?")
@@ -59,7 +55,8 @@ class Discovery:
         if id(loader.dataset) not in datasets:
             datasets.append(id(loader.dataset))
         location = self._locations.get(id(loader.dataset), "?")
-        return Identity(location, key, datasets.index(id(loader.dataset)))
+        mark = vars(loader).get("_dltune_mark")
+        return Identity(location, key, datasets.index(id(loader.dataset)), mark)
 
     def delivered(self, loader: Identity) -> None:
         # Forget other loaders that ended with no backward(): they were validation.
@@ -89,9 +86,3 @@ class Discovery:
             return {}
         later = self._steps[1:] or self._steps  # a sanity check may run before the first step
         return {one: max(step[one] for step in later) for step in later for one in step}
-
-
-def _is_subclass_init(frame: Frame, loader: TorchLoader) -> bool:
-    initializers = (vars(kind).get("__init__") for kind in type(loader).__mro__)
-    files = {getattr(getattr(one, "__code__", None), "co_filename", None) for one in initializers}
-    return frame.function == "__init__" and frame.file in files

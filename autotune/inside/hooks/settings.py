@@ -2,11 +2,18 @@
 
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import DataLoader
 
 from autotune.wire.settings import Settings
 
 TorchLoader = DataLoader[Any]
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
 
 
 def settings_of(loader: TorchLoader, forms_batches: bool) -> Settings:
@@ -33,5 +40,5 @@ def apply_settings(loader: TorchLoader, settings: Settings, forms_batches: bool)
     batching: Any = loader.batch_sampler
     size, drop_last = settings.batch_size, settings.drop_last
     if forms_batches and size and (size, drop_last) != (batching.batch_size, batching.drop_last):
-        regrouped = BatchSampler(batching.sampler, size, drop_last)
+        regrouped = type(batching)(batching.sampler, size, drop_last)
         fields.update(batch_size=size, drop_last=drop_last, batch_sampler=regrouped)

@@ -29,6 +29,11 @@ def _as_number(index: Any) -> int | None:
     return int(index) if isinstance(index, int | np.integer) and 0 <= index < 2**62 else None
 
 
+def _shown(index: Any) -> int:
+    number = _as_number(index)
+    return NO_INDEX if number is None else number
+
+
 def _reads_in_bulk(dataset: Any) -> bool:
     if type(dataset) is Subset:  # it has __getitems__ whether or not that saves anything
         return _reads_in_bulk(dataset.dataset)
@@ -53,6 +58,9 @@ class Tracer:
         self._in_bulk = _reads_in_bulk(dataset)
         self._batch: Sequence[Any] = ()
         self.begin_epoch()
+        self._install()
+
+    def _install(self) -> None:
         _DatasetKind.create_fetcher = self._traced_fetcher  # type: ignore[method-assign]
 
     def begin_epoch(self) -> None:
@@ -68,7 +76,7 @@ class Tracer:
         if dataset is not self._dataset:
             return _create_fetcher(kind, dataset, auto_collation, collate_fn, drop_last)  # type: ignore[no-untyped-call]
         self.begin_epoch()
-        source = self.stream() if kind == _DatasetKind.Iterable else _TracedMap(self)
+        source = self.stream() if kind == _DatasetKind.Iterable else TracedMap(self)
         fetcher = _create_fetcher(  # type: ignore[no-untyped-call]
             kind, source, auto_collation, lambda s: self.collate(collate_fn, s), drop_last
         )
@@ -86,7 +94,7 @@ class Tracer:
             for index in indices:
                 if instructions.is_closing:
                     break
-                heartbeat.index = index if type(index) is int and index >= 0 else NO_INDEX
+                heartbeat.index = index if type(index) is int and index >= 0 else _shown(index)
                 samples.append(dataset[index])
                 heartbeat.progress += 1
         except BaseException as error:
@@ -192,7 +200,7 @@ class Tracer:
 
 
 @dataclass
-class _TracedMap:
+class TracedMap:
     tracer: Tracer
 
     def __getitems__(self, indices: Sequence[Any]) -> Any:

@@ -12,8 +12,7 @@ from torch.utils.data import BatchSampler
 from autotune.core.errors import UsageError
 from autotune.frameworks import torchdata
 from autotune.inside import batches
-from autotune.inside.hooks.discovery import length_of
-from autotune.inside.hooks.settings import TorchLoader, apply_settings, settings_of
+from autotune.inside.hooks.settings import TorchLoader, apply_settings, length_of, settings_of
 from autotune.inside.hooks.tracer import Tracer, WorkerStart
 from autotune.inside.loader.trial_tracer import TrialTracer
 from autotune.inside.loader.workers import Workers

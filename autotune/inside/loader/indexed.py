@@ -10,8 +10,7 @@ from torch import distributed
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
 from autotune.inside.driver.ranks import is_distributed
-from autotune.inside.hooks.discovery import length_of
-from autotune.inside.hooks.settings import TorchLoader
+from autotune.inside.hooks.settings import TorchLoader, length_of
 from autotune.inside.hooks.tracer import Tracer
 from autotune.inside.loader.base import Loader, empty_dataset
 from autotune.inside.loader.indices import IndexSource, Shuffle

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import count, islice
 from typing import Any
 
-from autotune.inside.hooks.discovery import length_of
+from autotune.inside.hooks.settings import length_of
 from autotune.inside.hooks.tracer import Tracer
 from autotune.inside.loader.base import END, Loader
 from autotune.wire.heartbeat import Mode

@@ -11,9 +11,8 @@ from torch.utils.data import IterableDataset
 
 from autotune.inside import batches
 from autotune.inside.driver.script_batches import ScriptBatches
-from autotune.inside.hooks.discovery import length_of
 from autotune.inside.hooks.patches import around
-from autotune.inside.hooks.settings import TorchLoader
+from autotune.inside.hooks.settings import TorchLoader, length_of
 from autotune.inside.hooks.tracer import WorkerStart
 from autotune.inside.loader.base import END, Iterate
 from autotune.inside.loader.trial_tracer import TrialTracer

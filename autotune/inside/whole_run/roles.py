@@ -6,8 +6,8 @@ import weakref
 import torch
 from torch.utils.data import SequentialSampler
 
-from autotune.inside.hooks.discovery import Discovery, Identity, length_of
-from autotune.inside.hooks.settings import TorchLoader
+from autotune.inside.hooks.discovery import Discovery, Identity
+from autotune.inside.hooks.settings import TorchLoader, length_of
 from autotune.wire.frames import frames_of, is_users_file
 from autotune.wire.replies import ScriptFacts
 

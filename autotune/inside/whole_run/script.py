@@ -16,17 +16,14 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from autotune.core.error_text import exhausted_resource
 from autotune.core.job import Job
-from autotune.frameworks import huggingface, lightning
-from autotune.inside.driver import culprits
+from autotune.inside.driver import culprits, trainers
 from autotune.inside.driver.finiteness import LossWatch
 from autotune.inside.driver.script_link import ScriptLink
-from autotune.inside.hooks.discovery import length_of
 from autotune.inside.hooks.large_opens import announce_large_opens
 from autotune.inside.hooks.patches import install_hooks
-from autotune.inside.hooks.settings import TorchLoader, apply_settings
+from autotune.inside.hooks.settings import TorchLoader, apply_settings, length_of
 from autotune.inside.link import Link
 from autotune.inside.loader.base import Iterate, only_groups_indices
-from autotune.inside.whole_run.epoch_counter import running_frames
 from autotune.inside.whole_run.passes import Channels, has_sampler, samples_in
 from autotune.inside.whole_run.progress import WARMING_STEPS, Progress
 from autotune.inside.whole_run.roles import Roles
@@ -212,7 +209,9 @@ class WholeRun:
         link.heartbeats.instructions.loader = 0
         self._progress.add_step(self._facts.device)
         if self._progress.steps == 1:
-            _prepare_frameworks(self._tallies[_TUNED].use.cut_to)
+            trainers.stop_uploads()
+            if limit := self._tallies[_TUNED].use.cut_to:
+                trainers.hasten(limit)
         self._losses.add_loss(tensors)
         found = self._losses.verdict()
         # A GradScaler skips a step whose loss overflows, so a finite batch must ruin the weights.
@@ -261,14 +260,3 @@ class WholeRun:
             phase = Phase.STEPPING  # it may still be the optimizer's error, which its stack shows
         phase = Phase.BETWEEN if phase is Phase.STARTING else phase
         return RankError(link.heartbeats.rank, raised, phase, long_sample=long_sample)
-
-
-def _prepare_frameworks(batches: int | None) -> None:
-    """Stop uploads, and bring a validation or checkpoint that is far off into each short pass."""
-    for frame in running_frames():
-        owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
-        if any("Trainer" in kind.__name__ for kind in type(owner).__mro__):
-            huggingface.stop_uploads(owner)
-            if batches:
-                huggingface.hasten(owner, batches)
-                lightning.hasten(owner, batches)

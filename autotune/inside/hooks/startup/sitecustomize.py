@@ -32,7 +32,12 @@ class _AfterTorch:
 
             def execute_then_install(module: Any) -> None:
                 execute(module)
-                _install()
+                try:
+                    _install()
+                except Exception as error:
+                    if "DLTUNE_RUN" not in os.environ:  # a real run goes on without us
+                        raise
+                    print(f"dltune: cannot apply or watch here: {error!r}", file=sys.stderr)
 
             spec.loader.exec_module = execute_then_install
         return spec

@@ -1,0 +1,1 @@
+"""What `dltune run` puts inside the real run: it applies the settings, and writes heartbeats."""

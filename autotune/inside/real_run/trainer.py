@@ -1,0 +1,107 @@
+"""A training process's heartbeats: its own, and a channel for each of its live iterators."""
+
+import atexit
+import contextlib
+import multiprocessing.util
+import os
+import pickle
+import signal
+import weakref
+from pathlib import Path
+from typing import Any
+
+from torch import distributed
+
+from autotune.inside.driver.ranks import is_distributed
+from autotune.inside.hooks.heartbeat import start_heartbeat
+from autotune.inside.real_run.pace import Family, Pace
+from autotune.wire.heartbeat import NO_INDEX, HeartbeatFile, Phase, ProcessState
+from autotune.wire.real_run import TrainerFiles, WorkerDied
+
+
+class Trainer:
+    def __init__(self, folder: Path) -> None:
+        self.pid = os.getpid()
+        rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        if is_distributed():
+            rank, ranks = distributed.get_rank(), distributed.get_world_size()
+        self._files = files = TrainerFiles(folder, max(0, rank), self.pid)
+        self.counters, self.pace = files.counters, Pace(files.counters)
+        self.counters.ranks = ranks
+        self.heartbeat = start_heartbeat(files.main, None, is_guest=True)
+        self.heartbeat.phase = Phase.BETWEEN
+        self._free: list[HeartbeatFile] = []
+        self._lent: weakref.WeakSet[Channel] = weakref.WeakSet()
+        # Both run before multiprocessing ends the workers. A rank that it started has no atexit.
+        atexit.register(self._end)
+        multiprocessing.util.Finalize(None, self._end, exitpriority=100)
+
+    def lend(self, family: Family) -> "Channel":
+        if self._free:
+            heartbeats = self._free.pop()
+        else:
+            heartbeats = self._files.channel(self.counters.channels)
+            self.counters.channels += 1
+        self._lent.add(channel := Channel(self, heartbeats, family))
+        weakref.finalize(channel, self._take_back, heartbeats).atexit = False
+        return channel
+
+    def _take_back(self, heartbeats: HeartbeatFile) -> None:
+        if os.getpid() == self.pid:
+            heartbeats.expect_workers(0)
+            self._free.append(heartbeats)
+
+    def note(self, note: object) -> None:
+        with contextlib.suppress(OSError), self._files.main.notes_path.open("ab", 0) as notes:
+            notes.write(pickle.dumps(note))
+
+    def _end(self) -> None:
+        if os.getpid() == self.pid:
+            for channel in list(self._lent):
+                channel.end()
+            self.counters.has_ended = True
+
+
+class Channel:
+    """The heartbeats of one iterator: whether it is being waited for, and its workers'."""
+
+    def __init__(self, trainer: Trainer, heartbeats: HeartbeatFile, family: Family) -> None:
+        self.trainer, self.heartbeats, self.family = trainer, heartbeats, family
+        self.heartbeat, self.told = heartbeats.of(None), heartbeats.instructions
+        self.heartbeat.pid, self.heartbeat.index = trainer.pid, NO_INDEX
+        self.told.loader, self.told.is_closing, self.told.can_recover = family.number, False, False
+        self._workers: dict[int, Any] = {}  # by number, until their death is noted
+
+    def expect_workers(self, count: int) -> None:
+        self.family.starts += 1
+        self.told.starts, self._workers = self.family.starts, {}
+        self.heartbeats.expect_workers(count)
+
+    def adopt(self, workers: list[Any]) -> None:
+        self._workers = dict(enumerate(workers))
+        for number, worker in self._workers.items():  # one may hang before it reports itself
+            self.heartbeats.of(number).pid = worker.pid
+
+    def end(self) -> None:
+        """The trainer is exiting. Python would wait for ever for a stopped worker."""
+        if not self.told.can_recover:
+            self.note_deaths()
+            return
+        for worker in self._workers.values():
+            if worker.exitcode is None and hasattr(signal, "SIGCONT"):
+                os.kill(worker.pid, signal.SIGCONT)
+
+    def note_deaths(self) -> list[ProcessState]:
+        """Note the workers that have died. A stream's leave by themselves, between batches."""
+        trainer, found = self.trainer, list[ProcessState]()
+        if trainer.counters.has_ended or os.getpid() != trainer.pid:
+            return found
+        for state in self.heartbeats.processes()[1:]:
+            worker = self._workers.get(state.worker or 0)
+            status = worker.exitcode if worker else None
+            if status or (status == 0 and (state.loading or self.told.can_recover)):
+                del self._workers[state.worker or 0]
+                facts = (trainer.counters.epoch, bool(self.told.can_recover))
+                trainer.note(WorkerDied(state, status or 0, *facts))
+                found.append(state)
+        return found

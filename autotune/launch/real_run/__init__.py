@@ -1,0 +1,1 @@
+"""Starting the real run as the shell would, with its watcher beside it."""

@@ -1,0 +1,129 @@
+"""Reading a job that has no heartbeats: from /proc, and from py-spy where that may attach."""
+
+import contextlib
+import json
+import re
+import shutil
+import subprocess
+import sysconfig
+from typing import Any
+
+import psutil
+
+from autotune.core.errors import UsageError
+from autotune.core.symptoms import Glimpse
+from autotune.monitor import procfs
+from autotune.monitor.processes import WORKER_NAME, find_roles, tree_pids
+from autotune.wire.frames import Frame
+from autotune.wire.heartbeat import ProcessState
+
+_LAUNCHER = re.compile(
+    r"torchrun|torch\.distributed\.(run|launch)|accelerate|deepspeed|resource_tr"
+)
+_PY_SPY_S = 5.0
+_INSTALL_IT = "py-spy is missing. Install it: pip install py-spy"
+_ALLOW_IT = (
+    "py-spy may not attach. Run this as root, or allow ptrace: sysctl kernel.yama.ptrace_scope=0, "
+    "and in a container --cap-add SYS_PTRACE"
+)
+
+
+def roles_of(pid: int) -> list[ProcessState]:
+    """Return the trainers under ``pid``, with their workers, dead ones included."""
+    try:
+        process = psutil.Process(pid)
+        name, _ = process.name(), process.cwd()  # the second is refused to other users
+    except (psutil.NoSuchProcess, ValueError, OverflowError):
+        remedy = "Give the PID of the training script or its launcher: see `pgrep -af python`."
+        raise UsageError(f"There is no running process {pid}.", remedy) from None
+    except psutil.AccessDenied:
+        raise UsageError(f"Process {pid} may not be read.", "Run this as its owner.") from None
+    if name == WORKER_NAME:
+        raise UsageError(f"{pid} is a loader's worker.", f"Give its parent: {process.ppid()}.")
+    found = find_roles(pid)
+    if len(found) > 1:
+        return found
+    pythons = [one for one in tree_pids(pid) if _is_a_script(one)]
+    if not pythons:
+        remedy = "Give the PID of the training script or its launcher."
+        raise UsageError(f"No Python script runs in or under process {pid} ({name}).", remedy)
+    return [ProcessState(rank, None, one) for rank, one in enumerate(pythons)]
+
+
+def _is_a_script(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        is_launcher = _LAUNCHER.search(" ".join(process.cmdline()[:3])) and process.children()
+        return "python" in process.exe().lower() and not is_launcher
+    return False
+
+
+def dead_workers(trainer_pid: int) -> dict[int, int | None]:
+    """Return the status of each worker that has died, and that its trainer has not collected."""
+    with contextlib.suppress(psutil.Error):
+        children = psutil.Process(trainer_pid).children()
+        dead = [one.pid for one in children if not procfs.is_running(one.pid)]
+        return {pid: procfs.zombie_status(pid) for pid in dead if procfs.name(pid) == WORKER_NAME}
+    return {}
+
+
+class JobReader:
+    def __init__(self) -> None:
+        self._py_spy = shutil.which("py-spy", path=sysconfig.get_path("scripts"))
+        self._py_spy = self._py_spy or shutil.which("py-spy")
+        self.why_no_stacks = None if self._py_spy else _INSTALL_IT
+
+    def glimpse(self, process: ProcessState, with_stack: bool) -> Glimpse:
+        pid = process.pid
+        dumped = self._main_thread(pid) if with_stack else []
+        frames = (Frame(f["filename"], f["line"], f["name"].rpartition(".")[2]) for f in dumped)
+        threads = 0
+        with contextlib.suppress(psutil.Error):
+            threads = psutil.Process(pid).num_threads()
+        return Glimpse(
+            process,
+            *procfs.main_thread_activity(pid),
+            is_stopped=procfs.is_stopped(pid),
+            is_deadlocked=procfs.is_deadlocked(pid),
+            is_reading_input=procfs.is_reading_input(pid),
+            kernel_wait=procfs.kernel_wait(pid),
+            frames=tuple(frames),
+            fetching=_fetching(dumped),
+            index=_index(dumped),
+            heap_bytes=procfs.resident(pid)[0],
+            open_files=procfs.descriptor_count(pid),
+            threads=threads,
+        )
+
+    def _main_thread(self, pid: int) -> list[dict[str, Any]]:
+        """Return its frames, outermost first. py-spy reads them without pausing the process."""
+        if not self._py_spy:
+            return []
+        command = [self._py_spy, "dump", "--nonblocking", "--locals", "--json", "--pid", str(pid)]
+        try:
+            done = subprocess.run(command, capture_output=True, timeout=_PY_SPY_S, check=False)
+            if re.search(rb"Permission denied|not permitted", done.stderr, re.I):
+                self._py_spy, self.why_no_stacks = None, _ALLOW_IT
+            threads = json.loads(done.stdout)
+        except (OSError, ValueError, subprocess.TimeoutExpired):
+            return []
+        main = next((one for one in threads if one.get("thread_name") == "MainThread"), None)
+        return list(reversed((main or threads[-1])["frames"])) if threads else []
+
+
+def _in_fetch(frames: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    start = next((n for n, one in enumerate(frames) if one["filename"].endswith("fetch.py")), None)
+    return [] if start is None else frames[start:]
+
+
+def _fetching(frames: list[dict[str, Any]]) -> str | None:
+    """Return what tells one read from the next: torch's variables, and the dataset's arguments."""
+    own = [one for one in _in_fetch(frames) if one["filename"].endswith("fetch.py")]
+    values = [(v["name"], v["addr"], v["repr"]) for one in own for v in one["locals"] or ()]
+    return repr(values) if own else None
+
+
+def _index(frames: list[dict[str, Any]]) -> int | None:
+    reads = (one for one in _in_fetch(frames) if one["name"].endswith("__getitem__"))
+    arguments = [one["repr"] or "" for one in next(reads, {}).get("locals") or () if one["arg"]]
+    return int(arguments[1]) if len(arguments) > 1 and arguments[1].isdecimal() else None

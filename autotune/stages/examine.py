@@ -1,0 +1,98 @@
+"""`diagnose`: observe a running job until it is seen to advance, or for the hang timeout."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+from autotune.core.answers import Answer, Setup
+from autotune.core.finding import Finding
+from autotune.core.job import Job
+from autotune.core.record import Limits, Measured, Record
+from autotune.core.symptoms import Death, Glimpse, Symptom
+from autotune.core.units import format_duration
+from autotune.diagnose import stuck_job
+from autotune.diagnose.circumstances import Circumstances
+from autotune.diagnose.crashes import diagnose
+from autotune.diagnose.stalls import ranks_wait
+from autotune.diagnose.stuck_job import Observed, Rank
+from autotune.monitor import procfs
+from autotune.monitor.failing_rank import is_bystander
+from autotune.monitor.job_reader import JobReader, dead_workers, roles_of
+from autotune.monitor.limits import read_host
+from autotune.monitor.memory import TreeMemory
+from autotune.wire.heartbeat import Phase, ProcessState
+
+DEFAULT_WATCH_S = 10.0
+_LOOK_S, _MIN_LOOKS = 0.7, 4
+
+
+def examine(pid: int, max_s: float) -> Record:
+    reader, started = JobReader(), time.monotonic()
+    seen: dict[int, list[Glimpse]] = defaultdict(list)
+    roles, looks = roles_of(pid), 0
+    while True:
+        looks, is_last = looks + 1, time.monotonic() - started >= max_s and looks + 1 >= _MIN_LOOKS
+        for process in roles:  # a worker's stack matters only at the end, and there may be many
+            seen[process.pid].append(reader.glimpse(process, process.worker is None or is_last))
+        ranks = _ranks(roles, seen, time.monotonic() - started)
+        is_advancing = stuck_job.is_advancing(ranks)
+        if is_last or (is_advancing and looks >= _MIN_LOOKS):
+            break
+        time.sleep(_LOOK_S)
+        roles = roles_of(pid)
+    setup = Setup(Job(nproc_per_node=len(ranks)), read_host(None))
+    findings = [] if is_advancing else _causes(ranks, Circumstances(setup))
+    memory = TreeMemory(pid, (), setup.host.total_bytes)
+    usage, host = memory.read(roles), setup.host
+    span, notes = format_duration(time.monotonic() - started), []
+    if is_advancing:
+        notes.append("A trainer is working. An endless loop outside the loader looks the same.")
+    else:
+        notes.append(f"It was observed for {span}. If a batch takes longer, raise --hang-timeout.")
+    no_stacks = reader.why_no_stacks
+    if not (no_stacks or any(one.trainer.last.frames for one in ranks)):
+        no_stacks = "py-spy could not read this Python. Try: pip install --upgrade py-spy"
+    return Record(
+        command="diagnose",
+        status="ok" if is_advancing else "unsafe",
+        machine=setup.machine,
+        measured=Measured(
+            peak_host_bytes=usage.host_bytes,
+            peak_shm_bytes=usage.shm_bytes,
+            peak_open_files=usage.files,
+        ),
+        limits=Limits(
+            host_bytes=host.total_bytes,
+            shm_bytes=host.shm_total_bytes,
+            open_files=procfs.descriptor_limit(roles[0].pid),
+        ),
+        findings=findings,
+        processes=stuck_job.described(ranks),
+        skipped_checks=[f"lines and samples: {no_stacks}"] if no_stacks else [],
+        notes=notes,
+        duration_s=round(time.monotonic() - started, 1),
+    )
+
+
+def _ranks(
+    roles: Sequence[ProcessState], seen: dict[int, list[Glimpse]], span_s: float
+) -> list[Rank]:
+    by_rank = defaultdict(list)
+    for process in roles:
+        by_rank[process.rank].append(Observed(seen[process.pid], span_s))
+    return [Rank(trainer, workers) for trainer, *workers in by_rank.values()]
+
+
+def _causes(ranks: Sequence[Rank], when: Circumstances) -> list[Finding]:
+    deaths = [
+        Death(ProcessState(rank, len(one.workers), pid, Phase.UNKNOWN), status, ())
+        for rank, one in enumerate(ranks)
+        for pid, status in dead_workers(one.trainer.last.process.pid).items()
+        if status
+    ]
+    stalls = stuck_job.stalls(ranks)
+    culprits = [one for one in stalls if len(ranks) == 1 or not is_bystander(one)]
+    if stalls and not (deaths or culprits):
+        return [ranks_wait(stalls, [0] * len(stalls), when)]
+    symptoms: list[Symptom] = [*deaths, *culprits]
+    return [diagnose(Answer([], symptom=one), when) for one in symptoms]

@@ -1,0 +1,197 @@
+"""The watcher's loop: it finds the run's trainers, keeps its timeline, and stores its record."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from autotune.core.answers import Setup
+from autotune.core.config import Config
+from autotune.core.finding import Finding, errors_in
+from autotune.core.record import Record, Status, WatchedRun
+from autotune.diagnose import applying
+from autotune.monitor import procfs
+from autotune.monitor.limits import missing_guards
+from autotune.monitor.processes import tree_pids
+from autotune.monitor.real_run import TrainerMonitor
+from autotune.monitor.stalls import Timeouts
+from autotune.stages.watch.course import Course
+from autotune.stages.watch.incidents import Command, Incidents, OnStall
+from autotune.stages.watch.log import RunLog, Teller
+from autotune.wire.real_run import Applied, NotApplied, TrainerFiles
+
+_POLL_S, _READING_S, _TIDYING_S = 0.5, 1.0, 60.0
+_SUSPENDED_S = 3.0  # a longer gap between two polls, in which everything may have been frozen
+_SAVING_S, _SAVING_SHARE, _MAX_SAVING_S = 2.0, 0.1, 30.0
+_SEARCH_S = 120.0  # for the tuned loader, once some loader is in use
+
+
+@dataclass(frozen=True)
+class Watch:
+    setup: Setup
+    config: Config  # with no dataloader if nothing is applied
+    on_stall: OnStall
+    folder: Path
+
+
+class Watcher:
+    def __init__(
+        self, watch: Watch, command: Command, tell: Teller, save: Callable[[Record], None]
+    ) -> None:
+        self._watch, self._command, self._save = watch, command, save
+        self._log, self._timeouts = RunLog(tell), Timeouts(watch.setup.job.hang_timeout)
+        self._course = Course(watch.setup, command.pid, self._log)
+        self._incidents = Incidents(
+            watch.setup, watch.on_stall, command, self._log, self._course.last_memory
+        )
+        self._trainers: dict[tuple[int, int], TrainerMonitor] = {}
+        self._strangers: set[tuple[int, int]] = set()
+        self._applied: Applied | None = None
+        self._has_missed, self._search_ends_at = False, float("inf")
+        self._started = time.monotonic()
+
+    def run(self) -> list[int]:
+        """Watch until the command has ended. Return the workers that were lost on the way."""
+        next_reading_at = next_saving_at = next_tidying_at = polled_at = time.monotonic()
+        while self._command.is_running(_POLL_S):
+            now = time.monotonic()
+            self._poll(was_suspended=now - polled_at > _SUSPENDED_S)
+            if self._incidents.must_stop:
+                break
+            if now >= next_reading_at and self._trainers:
+                next_reading_at = now + _READING_S - _POLL_S / 2
+                self._course.read(now - self._started, list(self._trainers.values()))
+            if self._log.has_news or now >= next_saving_at:
+                wait_s = min(_MAX_SAVING_S, _SAVING_SHARE * (now - self._started))
+                next_saving_at, self._log.has_news = now + max(_SAVING_S, wait_s), False
+                self._save(self._record(is_running=True))
+            if now >= next_tidying_at:
+                next_tidying_at = now + _TIDYING_S
+                self._remove_old_stacks()
+            polled_at = time.monotonic()
+        self._finish()
+        return list(self._incidents.ended_pids)
+
+    def _finish(self) -> None:
+        self._poll(was_suspended=True)
+        if self._incidents.must_stop:
+            self._log.note(f"Stopping the run, as --on-stall {self._watch.on_stall} asks.")
+            self._save(self._record(is_running=True))
+            self._command.stop()
+        elif not self._command.status:
+            self._say_if_never_applied()
+        elif not self._command.is_being_ended():
+            self._log.revise_all(_as_cause_of_failure)
+        self._save(self._record(is_running=False))
+
+    def _poll(self, was_suspended: bool) -> None:
+        self._find_trainers()
+        running = {key: one for key, one in self._trainers.items() if procfs.is_running(one.pid)}
+        gone = {key: one for key, one in self._trainers.items() if key not in running}
+        for trainer in (*gone.values(), *running.values()):
+            self._read_notes(trainer)
+            if trainer in gone.values():
+                self._incidents.trainer_has_gone(trainer)
+                self._course.retire(trainer)
+                for path in trainer.files.paths():
+                    path.unlink(missing_ok=True)
+        self._trainers = running
+        active = [one for one in running.values() if not one.counters.has_ended]
+        if was_suspended or any(procfs.is_stopped(one.pid) for one in active):
+            for trainer in active:
+                trainer.forget_stalls()
+            return
+        for trainer in active:
+            for channel in trainer.channels():
+                self._incidents.look_at(trainer, channel)
+            trainer.look_for_pause()
+        self._incidents.look_at_pauses(active)
+        if time.monotonic() > self._search_ends_at and any(t.counters.step_ns for t in active):
+            self._say_if_never_applied()
+
+    def _find_trainers(self) -> None:
+        folder = self._watch.folder
+        new = TrainerFiles.listed(folder) - self._trainers.keys() - self._strangers
+        ours = tree_pids(self._command.pid) if new else []
+        for rank, pid in sorted(new):
+            if pid not in ours and procfs.is_running(pid):  # as under srun, or in a container
+                self._strangers.add((rank, pid))
+                self._log.note("A trainer is not watched: it is no descendant of the command.")
+                self._has_missed = True
+                continue
+            trainer = TrainerMonitor(TrainerFiles(folder, rank, pid), self._timeouts)
+            self._trainers[rank, pid] = trainer
+            self._search_ends_at = min(self._search_ends_at, time.monotonic() + _SEARCH_S)
+
+    def _read_notes(self, trainer: TrainerMonitor) -> None:
+        own = list(trainer.new_notes())  # first, since these name the loaders
+        for note in [*(note for one in trainer.channels() for note in one.new_notes()), *own]:
+            if isinstance(note, Applied):
+                self._add_applied(note, trainer.counters.ranks)
+            elif isinstance(note, NotApplied):
+                self._has_missed |= note.setting is None
+                stated = self._watch.config.dataloader.get(note.setting or "")
+                self._log.add(applying.not_applied(note, stated))
+            else:
+                self._incidents.add_note(trainer, note)
+
+    def _add_applied(self, note: Applied, ranks: int) -> None:
+        if self._applied:
+            return
+        self._applied, config = note, self._watch.config
+        variables = "".join(f" {name}={value} is set." for name, value in config.env.items())
+        self._log.note(applying.applied_text(note) + variables)
+        is_as_tuned = config.dataloader.get("batch_size") in (None, note.after.batch_size)
+        has_had_a_step = config.job.command or config.job.model or not config.job.target
+        if is_as_tuned and has_had_a_step and ranks == config.job.ranks:
+            self._course.expect(config.measured, ranks)
+
+    def _say_if_never_applied(self) -> None:
+        if self._watch.config.dataloader and not (self._applied or self._has_missed):
+            self._log.add(applying.never_applied())
+
+    def _remove_old_stacks(self) -> None:
+        """Each worker leaves a file, and a run may start them for every step."""
+        pids = {str(one.pid) for trainer in self._trainers.values() for one in trainer.family()}
+        for path in self._watch.folder.glob("stack-*"):
+            with contextlib.suppress(OSError):
+                is_old = path.stat().st_mtime < time.time() - _TIDYING_S
+                if is_old and path.name.removeprefix("stack-") not in pids:
+                    path.unlink()
+
+    def _record(self, is_running: bool) -> Record:
+        watch, course, findings = self._watch, self._course, self._log.findings
+        exit_status = None if is_running else self._command.status
+        status: Status = "ok" if is_running or exit_status == 0 else "inconclusive"
+        applied = self._applied
+        return Record(
+            command="run",
+            status="unsafe" if errors_in(findings) else status,
+            dataloader=applied.after.dataloader() if applied else {},
+            gradient_accumulation=watch.config.gradient_accumulation,
+            env=watch.config.env,
+            job=watch.setup.job,
+            measured=course.measured(),
+            machine=watch.setup.machine,
+            limits=course.limits,
+            loader_location=applied.location if applied else None,
+            baseline=applied.before.dataloader() if applied else {},
+            findings=findings,
+            skipped_checks=[*missing_guards(), "device memory"],
+            notes=self._log.notes,
+            duration_s=round(time.monotonic() - self._started, 1),
+            run=WatchedRun(
+                is_running=is_running,
+                exit_status=exit_status,
+                epoch=course.epoch,
+                samples=course.samples,
+                tuned_samples_per_s=course.tuned_samples_per_s,
+                timeline=course.timeline.points(),
+            ),
+        )
+
+
+def _as_cause_of_failure(finding: Finding) -> Finding:
+    is_raised = finding.stack and finding.code not in ("hang", "worker-death")
+    return finding.but(severity="error") if is_raised else finding

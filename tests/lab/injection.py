@@ -1,0 +1,31 @@
+"""Kills and freezes a run's workers at random moments."""
+
+import contextlib
+import random
+import signal
+import time
+
+import psutil
+from real_runs import record
+
+
+def replacements(folder):
+    return sum(one["code"] == "recovered" for one in record(folder)["findings"])
+
+
+def inject(run, folder, wanted, seed):
+    """Strike until so many sets of workers have been replaced. Return the PIDs that were struck."""
+    chance, struck = random.Random(seed), []
+    while run.process.poll() is None and (before := replacements(folder)) < wanted:
+        time.sleep(chance.uniform(0, 0.4))
+        with contextlib.suppress(psutil.Error, IndexError):
+            worker = chance.choice([p for p in run.processes() if p.name() == "pt_data_worker"])
+            worker.send_signal(chance.choice([signal.SIGKILL, signal.SIGSTOP]))
+            struck.append(worker.pid)
+            # A worker that had delivered its last batch is not replaced.
+            while worker.is_running() and run.process.poll() is None:
+                time.sleep(0.05)
+            deadline = time.monotonic() + 2
+            while replacements(folder) == before and time.monotonic() < deadline:
+                time.sleep(0.05)
+    return struck

@@ -1,0 +1,155 @@
+"""Hangs, deaths and leaks in a real run's twelfth epoch, and the pauses that are none of these."""
+
+import os
+import signal
+import time
+
+import pytest
+from real_runs import TWO_RANKS, epochs, findings, record, start, wait_for_epoch, watched
+from running import FEW_DESCRIPTORS, dltune, source_at, wait_until
+
+STOP = "--on-stall stop --hang-timeout 3s"
+EVERY_ROW = pytest.mark.faults
+
+
+def row(arguments, code, says, index=41, has_line=True, marks=EVERY_ROW):
+    return pytest.param(arguments, code, says, index, has_line, id=arguments, marks=marks)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "says", "index", "has_line"),
+    [
+        row("sleep", "hang", "blocked", marks=()),
+        row("sleep --workers 0", "hang", "The trainer"),
+        row("sleep --spawn --persistent", "hang", "Worker"),
+        row("sleep --stream", "hang", "of its stream", index=20),
+        row("sleep --stateful", "hang", "Worker"),
+        row("spin --persistent", "hang", "spinning", has_line=False),
+        row("deadlock", "hang", "blocked"),
+        row("freeze", "hang", "stopped", has_line=False),
+        row("unsendable", "hang", "cannot pickle", index=None, has_line=False, marks=()),
+        row("step", "hang", "training step", index=None, marks=()),
+        row("segfault", "worker-death", "SIGSEGV", marks=()),
+        row("exit", "worker-death", "status 0"),
+        row("hard-exit", "worker-death", "status 0", has_line=False),
+        row("kill --persistent", "worker-death", "At the last reading", has_line=False),
+    ],
+)
+def test_it_is_explained_and_stopped(tmp_path, arguments, code, says, index, has_line):
+    result = watched(tmp_path, STOP, f"{arguments} --step-s 0.02")
+
+    assert result.status == 124 and findings(tmp_path) == [(code, "error")], result
+    (finding,) = record(tmp_path)["findings"]
+    assert (finding["epoch"], finding.get("index")) == (12, index), result
+    assert says in finding["message"] and finding["message"] in result.stderr
+    assert not has_line or f"culprit: {arguments.split()[0]}" in source_at(finding["location"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "status"),
+    [("raise", "sample-error", 1), ("segfault --workers 0", "worker-death", -11)],
+)
+def test_a_run_that_fails_by_itself_keeps_its_status(tmp_path, arguments, code, status):
+    result = watched(tmp_path, "", arguments, prefix=["prlimit", "--core=0"])
+
+    assert result.status == status and findings(tmp_path) == [(code, "error")], result
+    finding = record(tmp_path)["findings"][0]
+    assert (finding["epoch"], finding["index"]) == (12, 41)
+    assert "culprit" in source_at(finding["location"])
+
+
+def test_by_default_a_stall_is_told_at_once_and_left_alone(tmp_path):
+    run = start(tmp_path, "--hang-timeout 2s", "slow-once --pause-s 10")
+
+    wait_until(lambda: findings(tmp_path) == [("hang", "error")])
+    report = dltune(tmp_path, "report", "dltune.run.json", "-o", "now.html")
+    result = run.finish()
+
+    assert (result.status, len(epochs(result)), findings(tmp_path)) == (
+        0,
+        13,
+        [("hang", "warning")],
+    )
+    assert report.status == 0 and "Memory over the run" in (tmp_path / "now.html").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "says"), [("sleep --samples 128", "of rank"), ("uneven --stream", "ends first")]
+)
+def test_the_rank_at_fault_is_named(tmp_path, arguments, says):
+    result = watched(tmp_path, STOP, arguments, TWO_RANKS)
+
+    assert result.status == 124 and findings(tmp_path) == [("hang", "error")], result
+    finding = record(tmp_path)["findings"][0]
+    assert says in finding["message"] and finding["epoch"] == 12 and "rank" in finding
+
+
+@pytest.mark.parametrize("launcher", [(), pytest.param(TWO_RANKS, marks=pytest.mark.slow)])
+def test_a_slow_checkpoint_is_no_stall(tmp_path, launcher):
+    result = watched(
+        tmp_path, STOP, "checkpoint --pause-s 7 --persistent --at 2 --epochs 3", launcher
+    )
+
+    assert (result.status, findings(tmp_path)) == (0, []), result
+
+
+@pytest.mark.parametrize("arguments", ["debugger", "debugger-in-read --workers 0"])
+def test_a_debugger_is_no_stall(tmp_path, arguments):
+    prefix = [
+        "sh",
+        "-c",
+        '(for i in $(seq 600); do [ -e struck ] && break; sleep 0.1; done; sleep 6; echo c) | "$@"',
+        "-",
+    ]
+
+    result = watched(tmp_path, STOP, f"{arguments} --at 2 --epochs 3", prefix=prefix)
+
+    assert "(Pdb)" in result.stdout and (result.status, findings(tmp_path)) == (0, []), result
+
+
+def test_a_suspension_is_no_stall(tmp_path):
+    run = start(tmp_path, STOP, "--epochs 8 --read-s 0.02", prefix=["setsid"])
+    wait_for_epoch(tmp_path, 1)
+
+    os.killpg(run.process.pid, signal.SIGSTOP)
+    time.sleep(6)
+    os.killpg(run.process.pid, signal.SIGCONT)
+
+    assert (run.finish().status, findings(tmp_path)) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("fault", "options", "says"),
+    [
+        ("leak-files", "", "descriptors in the trainer"),
+        pytest.param("leak-memory", "--max-memory 2G", "Memory in the trainer", marks=EVERY_ROW),
+    ],
+)
+def test_a_limit_is_forecast_long_before(tmp_path, fault, options, says):
+    arguments = f"{fault} --epochs 110 --step-s 0.1 --workers 0"
+    run = start(tmp_path, options, arguments, prefix=FEW_DESCRIPTORS)
+    try:
+        wait_until(lambda: findings(tmp_path))
+    finally:
+        run.process.terminate()
+        run.finish()
+
+    (finding,), now = record(tmp_path)["findings"], record(tmp_path)["run"]["epoch"]
+    assert finding["code"] == "growth" and says in finding["message"]
+    assert fault != "leak-files" or 115 < finding["epoch"] < 140
+    assert now < finding["epoch"] / 2
+
+
+@EVERY_ROW
+@pytest.mark.parametrize(("pause", "side"), [("--read-s 0.02", "loader"), ("--step-s 0.1", "step")])
+def test_a_rate_far_under_the_tuned_one_is_told_with_its_side(tmp_path, pause, side):
+    text = "dataloader: {num_workers: 1}\nmeasured: {samples_per_s: 800, data_wait_share: 0.1}"
+    (tmp_path / "dltune.yaml").write_text(text)
+    run = start(tmp_path, "", f"--epochs 1000 {pause}")
+    try:
+        wait_until(lambda: findings(tmp_path))
+    finally:
+        run.process.terminate()
+
+    assert f"The {side} has slowed" in run.finish(15).stderr
