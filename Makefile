@@ -31,7 +31,7 @@ test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow
 
 faults: $(VENV)/.dev
-	$(PYTEST) -m '' tests/test_fault_table.py tests/launch/test_whole_run.py
+	$(PYTEST) -m '' tests/test_fault_table.py tests/launch/test_whole_run.py tests/real_run
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -43,13 +43,14 @@ $(VENV)-bench/.ready: $(VENV)/.demo
 	$(BIN)/python -m venv $(VENV)-bench
 	$(BIN)/python -c 'import site; print("import site; site.addsitedir(%r)" % site.getsitepackages()[0])' \
 		> "$$($(VENV)-bench/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
-	$(VENV)-bench/bin/python -m pip install --quiet loadtune==0.3.0 train-doctor==0.2.0
+	$(VENV)-bench/bin/python -m pip install --quiet loadtune==0.3.0 train-doctor==0.2.0 traceml-ai==0.5.0
 	touch $@
 
 bench: $(VENV)-bench/.ready
 	$(VENV)-bench/bin/python benchmarks/compare.py $(BENCH_OPTIONS)
 	$(VENV)-bench/bin/python benchmarks/at_full_size.py $(FULL_SIZE_OPTIONS)
 	$(VENV)-bench/bin/python benchmarks/overheads.py
+	$(VENV)-bench/bin/python benchmarks/watching.py --peer
 	$(VENV)-bench/bin/python benchmarks/simulation.py
 	$(VENV)-bench/bin/python benchmarks/lengths.py
 

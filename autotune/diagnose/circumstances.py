@@ -55,7 +55,7 @@ class Circumstances:
 
     @property
     def forks(self) -> bool:
-        return bool(self.settings and self.setup.forks(self.settings))
+        return bool(self.settings and self.has_workers and self.setup.forks(self.settings))
 
     def finding(self, code: Code, message: str, remedy: str, rank: int, **known: Any) -> Finding:
         """``known`` holds further fields, and the stack as ``frames``."""

@@ -17,6 +17,7 @@ from autotune.wire.real_run import LoaderSeen, TrainerFiles, Unsent
 from autotune.wire.whole_run import LoaderUse
 
 _DEBUGGER = re.compile(r"[/\\](i?pdb|bdb|pudb|debugpy|_?pydevd?\w*)(\.py|[/\\])")
+_CLOSING_S = 10.0  # that torch waits for each worker, before it goes on without it
 _OOM_MEMORY_S = 30.0  # for which a kill by the kernel may still be the one that is being explained
 
 
@@ -94,6 +95,9 @@ class ChannelMonitor(_PatientMonitor):
         least_s = self._timeouts.timeout_s if state == "waiting for input" else 0
         if is_warming and state in ("blocked", "spinning"):
             least_s = self._timeouts.startup_s
+        told = self.file.instructions
+        if told.is_closing and not told.can_recover:
+            least_s = self._timeouts.timeout_s + _CLOSING_S * len(processes[1:])
         if stalled_s < least_s:
             return None
         if stopped:

@@ -28,7 +28,9 @@ def start(folder, options="", arguments="", launcher=(), **rest):
 
 
 def watched(folder, options="", arguments="", launcher=(), **rest):
-    return start(folder, options, arguments, launcher, **rest).finish(grace_s=15)
+    result = start(folder, options, arguments, launcher, **rest).finish(grace_s=15)
+    assert "The watcher" not in result.stderr or "TMPDIR" in rest.get("env", ()), result.stderr
+    return result
 
 
 def alone(folder, arguments="", launcher=()):

@@ -5,7 +5,7 @@ import signal
 import time
 
 import pytest
-from real_runs import TWO_RANKS, epochs, findings, record, start, wait_for_epoch, watched
+from real_runs import TWO_RANKS, epochs, findings, record, script, start, wait_for_epoch, watched
 from running import FEW_DESCRIPTORS, dltune, source_at, wait_until
 
 STOP = "--on-stall stop --hang-timeout 3s"
@@ -96,14 +96,10 @@ def test_a_slow_checkpoint_is_no_stall(tmp_path, launcher):
 
 @pytest.mark.parametrize("arguments", ["debugger", "debugger-in-read --workers 0"])
 def test_a_debugger_is_no_stall(tmp_path, arguments):
-    prefix = [
-        "sh",
-        "-c",
-        '(for i in $(seq 600); do [ -e struck ] && break; sleep 0.1; done; sleep 6; echo c) | "$@"',
-        "-",
-    ]
+    typist = '(until [ -e struck ]; do sleep 0.1; done; sleep 6; echo c) | "$@"'
+    command = ["sh", "-c", typist, "-", *script(tmp_path, f"{arguments} --at 2 --epochs 3")]
 
-    result = watched(tmp_path, STOP, f"{arguments} --at 2 --epochs 3", prefix=prefix)
+    result = dltune(tmp_path, "run", *STOP.split(), "--", *command)
 
     assert "(Pdb)" in result.stdout and (result.status, findings(tmp_path)) == (0, []), result
 

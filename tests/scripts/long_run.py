@@ -107,7 +107,7 @@ def loader_of(data, sampler=None, **options):
     kind = DataLoader
     if args.stateful:
         from torchdata.stateful_dataloader import StatefulDataLoader as kind
-    if args.spawn:
+    if args.spawn and options:
         options["multiprocessing_context"] = "spawn"
     return kind(data, args.batch, sampler=sampler, collate_fn=collate, **options)
 

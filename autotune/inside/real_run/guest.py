@@ -186,7 +186,6 @@ def _shut_down(own: Callable[[Any], None], iterator: Any) -> None:
     if channel is None or os.getpid() != channel.trainer.pid:
         own(iterator)
         return
-    channel.told.can_recover = False
     recovering = fields.pop("_dltune_recovery", None)
     if not recovering:  # otherwise a death has done no harm, as no more batches are wanted
         channel.note_deaths()

@@ -47,11 +47,15 @@ class GuestTracer(Tracer):
             own: Any = reference()
             source = getattr(own, name)
             setattr(own, name, TracedMap(self) if name == "dataset" else _Stream(self, source))
+            phase = self._resting
             try:
                 return type(own).fetch(own, indices)
+            except SystemExit:
+                phase = Phase.READING  # so that the exit shows as a death at this sample
+                raise
             finally:
                 setattr(own, name, source)
-                self._heartbeat.phase = self._resting
+                self._heartbeat.phase = phase
 
         fetcher.fetch = fetch
         fetcher.collate_fn = lambda samples: self.collate(collate_fn, samples)

@@ -1,7 +1,7 @@
 """Recognising the tuned loader as it is built, and giving it the file's settings."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -64,7 +64,9 @@ class TunedLoader:
         if self._first:  # the script may build it again, but the same lines may build others too
             first, dataset, length = self._first
             is_again = self._is_used or id(loader.dataset) == dataset
-            return is_again and site == first and draws(loader) == length
+            is_again |= not plan.mark and site.calls != first.calls
+            is_alike = replace(site, calls=first.calls) == first and draws(loader) == length
+            return is_again and is_alike and (site == first or not role.is_for_evaluation)
         if plan.mark:
             return site.fits(plan.mark) and self._places.of(loader, None) == plan.mark.place
         if plan.location:

@@ -59,6 +59,7 @@ class Incidents:
         self._log, self._memory = log, memory
         self.ended_pids: deque[int] = deque(maxlen=_REMEMBERED_PIDS)  # and explained
         self._latest: dict[int, object] = {}  # the key of each trainer's last stall or death
+        self._exits: dict[object, BadSample] = {}
         self._serial, self.must_stop, self._has_lost_a_trainer = 0, False, False
 
     def _when(self, trainer: TrainerMonitor, loader: int | None = None) -> Circumstances:
@@ -132,18 +133,12 @@ class Incidents:
 
     def _add_bad_sample(self, trainer: TrainerMonitor, note: BadSample) -> None:
         """It is a warning until the run fails, since a script may handle the error."""
-        finding = self._explain(note, self._when(trainer, note.loader))
-        if note.raised.exit_status is None or note.worker is None:
-            key = (finding.code, note.loader, note.index, finding.location)
-            self._log.add(finding.but(severity="warning"), key)
+        if note.raised.exit_status is not None and note.worker is not None:
+            self._exits[note.rank, note.loader, note.worker] = note  # its death follows
             return
-        for channel in trainer.channels():  # the worker is exiting, and needs no second finding
-            if channel.file.instructions.loader == note.loader:
-                self.ended_pids.append(channel.file.of(note.worker).pid)
-        use = trainer.loaders.get(note.loader)
-        self._raise(
-            trainer, finding, self._why_not(trainer, note.loader, bool(use and use.can_replay))
-        )
+        finding = self._explain(note, self._when(trainer, note.loader))
+        key = (finding.code, note.loader, note.index, finding.location)
+        self._log.add(finding.but(severity="warning"), key)
 
     def _add_death(
         self, trainer: TrainerMonitor, death: Death, can_recover: bool, epoch: int
@@ -156,7 +151,8 @@ class Incidents:
         if not (is_explained or is_swept or self._command.is_being_ended()):
             when = replace(self._when(trainer, process.loader), epoch=epoch or None)
             why_not = self._why_not(trainer, process.loader, can_recover)
-            self._raise(trainer, self._explain(death, when), why_not)
+            called_exit = self._exits.pop((process.rank, process.loader, process.worker), None)
+            self._raise(trainer, self._explain(called_exit or death, when), why_not)
 
     def look_at(self, trainer: TrainerMonitor, channel: ChannelMonitor) -> None:
         told = channel.file.instructions
@@ -167,9 +163,12 @@ class Incidents:
         seen = channel.stall(is_warming=bool(is_filling) and not self._setup.job.hang_timeout)
         if isinstance(seen, Resumed):
             self._resumed(trainer, seen.after_s)
+        elif seen and told.is_closing and told.can_recover and seen.process.worker is not None:
+            self._command.end_worker(seen.process.pid)  # it owes nothing
+            channel.forget_stall()
         elif seen and seen.process.pid not in self.ended_pids:
             workers = [one.pid for one in channel.processes()[1:] if one.pid]
-            can_recover = bool(told.can_recover and workers)
+            can_recover = bool(told.can_recover and workers and not told.is_closing)
             why_not = self._why_not(trainer, told.loader, can_recover)
             if seen.process.worker is None and seen.state != "dropped batch" and can_recover:
                 why_not = None if _waits_for_a_batch(seen) else "the trainer itself is stuck"

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,31 +50,45 @@ class Watcher:
         self._applied: Applied | None = None
         self._has_missed, self._search_ends_at = False, float("inf")
         self._started = time.monotonic()
+        self._next_reading_s = self._next_saving_s = self._next_tidying_s = 0.0
 
     def run(self) -> list[int]:
         """Watch until the command has ended. Return the workers that were lost on the way."""
-        next_reading_at = next_saving_at = next_tidying_at = polled_at = time.monotonic()
-        while self._command.is_running(_POLL_S):
-            now = time.monotonic()
-            self._poll(was_suspended=now - polled_at > _SUSPENDED_S)
-            if self._incidents.must_stop:
-                break
-            if now >= next_reading_at and self._trainers:
-                next_reading_at = now + _READING_S - _POLL_S / 2
-                self._course.read(now - self._started, list(self._trainers.values()))
-            if self._log.has_news or now >= next_saving_at:
-                wait_s = min(_MAX_SAVING_S, _SAVING_SHARE * (now - self._started))
-                next_saving_at, self._log.has_news = now + max(_SAVING_S, wait_s), False
-                self._save(self._record(is_running=True))
-            if now >= next_tidying_at:
-                next_tidying_at = now + _TIDYING_S
-                self._remove_old_stacks()
+        polled_at = time.monotonic()
+        while not self._incidents.must_stop and self._command.is_running(_POLL_S):
+            with self._surviving():
+                self._poll(was_suspended=time.monotonic() - polled_at > _SUSPENDED_S)
             polled_at = time.monotonic()
+            with self._surviving():
+                self._keep_records(polled_at - self._started)
         self._finish()
         return list(self._incidents.ended_pids)
 
+    @contextlib.contextmanager
+    def _surviving(self) -> Iterator[None]:
+        """One fault of the watcher's must not leave the rest of the night unwatched."""
+        try:
+            yield
+        except Exception as error:
+            self._log.note(f"The watcher met a {type(error).__name__}, and may miss something.")
+
+    def _keep_records(self, time_s: float) -> None:
+        if time_s >= self._next_reading_s and self._trainers:
+            self._next_reading_s = time_s + _READING_S - _POLL_S / 2
+            self._course.read(time_s, list(self._trainers.values()))
+        if self._log.has_news or time_s >= self._next_saving_s:
+            self._next_saving_s = time_s + max(
+                _SAVING_S, min(_MAX_SAVING_S, _SAVING_SHARE * time_s)
+            )
+            self._log.has_news = False
+            self._save(self._record(is_running=True))
+        if time_s >= self._next_tidying_s:
+            self._next_tidying_s = time_s + _TIDYING_S
+            self._remove_old_stacks()
+
     def _finish(self) -> None:
-        self._poll(was_suspended=True)
+        with self._surviving():
+            self._poll(was_suspended=True)
         if self._incidents.must_stop:
             self._log.note(f"Stopping the run, as --on-stall {self._watch.on_stall} asks.")
             self._save(self._record(is_running=True))
