@@ -40,9 +40,10 @@ class RunRequest:
 def run(request: RunRequest, tell: Callable[[Finding | str], None]) -> int:
     """Return the command's exit status, which is negative for a signal."""
     asked = request.config.job.model_dump(include=set(_FROM_THE_FILE), exclude_unset=True)
-    job = Job().with_options(asked).with_options({**request.options, "command": request.command})
-    if request.options.get("epochs"):  # also if it is the default
-        job = job.model_copy(update={"epochs": job.epochs})
+    given = {name: value for name, value in request.options.items() if value is not None}
+    if "epochs" in given:
+        asked.pop("max_steps", None)
+    job = Job().with_options(asked | given | {"command": request.command})
     config = request.config if request.applies else Config()
     file = RunRecordFile(request.output or _default_output(os.environ), tell)
     setup = Setup(job, read_host(job.max_memory))

@@ -22,6 +22,7 @@ STALL_REMEDIES = {
     "blocked": "Give that call a timeout. If it is only slow, raise --hang-timeout.",
 }
 _STEP = re.compile(r"torch[/\\](autograd|nn.modules.module\.py)")
+_SHARDED_CHECKPOINT = re.compile(r"torch[/\\]distributed[/\\]checkpoint")
 _COMPILER = re.compile(r"_inductor|_dynamo|triton|cpp_extension")
 _PROMPT = re.compile(r"\b(input|breakpoint|set_trace|getpass)\(|stdin")
 
@@ -70,6 +71,11 @@ def is_in_the_step(stall: Stall) -> bool:
     """Whether a trainer is in a forward or a backward pass, and is not compiling it."""
     files = [frame.file for frame in stall.frames]
     return any(map(_STEP.search, files)) and not any(map(_COMPILER.search, files))
+
+
+def is_saving(stall: Stall) -> bool:
+    """Whether it is in a distributed checkpoint, where every rank may wait for the disk."""
+    return any(_SHARDED_CHECKPOINT.search(frame.file) for frame in stall.frames)
 
 
 def ranks_wait(pauses: Sequence[Stall], batches: Sequence[int], when: Circumstances) -> Finding:

@@ -17,6 +17,7 @@ from autotune.wire.real_run import LoaderSeen, TrainerFiles, Unsent
 from autotune.wire.whole_run import LoaderUse
 
 _DEBUGGER = re.compile(r"[/\\](i?pdb|bdb|pudb|debugpy|_?pydevd?\w*)(\.py|[/\\])")
+_MAX_USUAL_WAIT_S = 60.0  # so that one outage does not hide every later hang for hours
 _CLOSING_S = 10.0  # that torch waits for each worker, before it goes on without it
 _OOM_MEMORY_S = 30.0  # for which a kill by the kernel may still be the one that is being explained
 
@@ -73,7 +74,8 @@ class _PatientMonitor(Monitor):
         if began is None:
             return None
         waited_s = time.monotonic() - began
-        self._timeouts.longest_wait_s = max(self._timeouts.longest_wait_s, waited_s)
+        usual_s = min(waited_s, _MAX_USUAL_WAIT_S)
+        self._timeouts.longest_wait_s = max(self._timeouts.longest_wait_s, usual_s)
         return Resumed(waited_s)
 
 

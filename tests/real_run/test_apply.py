@@ -152,3 +152,13 @@ def test_they_hold_through_a_frameworks_copies(tmp_path, framework):
     iterated = {line for line in result.stdout.splitlines() if line.startswith("iterated")}
     assert iterated == {"iterated training 40 1 3", "iterated validation 16 2 2"}, result.stdout
     assert record(tmp_path)["run"]["epoch"] == 2
+
+
+@pytest.mark.faults
+def test_check_does_not_warn_of_settings_that_run_applies(tmp_path):
+    command = ["dltune", "run", "--", *script(tmp_path, "--epochs 100000")]
+    write(tmp_path, job={"command": command, "epochs": 3})
+
+    result = dltune(tmp_path, "check", "--json")
+
+    assert result.status == 0 and result.findings("settings-differ") == [], result

@@ -116,7 +116,7 @@ def test_the_training_outlives(tmp_path, victim):
     assert not folder.exists()
 
 
-@pytest.mark.parametrize("size", ["4k", "100k"])
+@pytest.mark.parametrize("size", ["4k", "40k", "100k"])
 def test_the_training_finishes_on_a_full_disk(tmp_path, size):
     full = tmp_path / "full"
     full.mkdir()

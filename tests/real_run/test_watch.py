@@ -2,11 +2,12 @@
 
 import os
 import signal
+import sys
 import time
 
 import pytest
 from real_runs import TWO_RANKS, epochs, findings, record, script, start, wait_for_epoch, watched
-from running import FEW_DESCRIPTORS, dltune, source_at, wait_until
+from running import FEW_DESCRIPTORS, ROOT, Run, dltune, source_at, wait_until
 
 STOP = "--on-stall stop --hang-timeout 3s"
 EVERY_ROW = pytest.mark.faults
@@ -43,6 +44,34 @@ def test_it_is_explained_and_stopped(tmp_path, arguments, code, says, index, has
     assert (finding["epoch"], finding.get("index")) == (12, index), result
     assert says in finding["message"] and finding["message"] in result.stderr
     assert not has_line or f"culprit: {arguments.split()[0]}" in source_at(finding["location"])
+
+
+@EVERY_ROW
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        *(f"faults:{name}" for name in ("LockHeldAtFork", "OpenMPAfterFork", "UnpicklableSample")),
+        *(f"faults:{name}" for name in ("EndlessRetry", "DecoderSegfault", "ExitOnBadSample")),
+        *(f"variations:DeadlocksAroundFork {hook}" for hook in ("after_in_child", "before")),
+        *(f"variations:{name}" for name in ("SleepsForever", "HardExit")),
+        *("faults:LockHeldFromThirdEpoch", "variations:SegfaultAfterLoggedError"),
+    ],
+)
+def test_each_hang_and_death_of_the_lab_is_explained_in_its_epoch(tmp_path, dataset):
+    command = [sys.executable, ROOT / "tests" / "scripts" / "faulty_later.py", *dataset.split()]
+
+    result = Run(tmp_path, "run", *STOP.split(), "--", *command).finish(15)
+
+    (finding,) = record(tmp_path)["findings"]
+    assert result.status == 124 and finding["code"] in ("hang", "worker-death"), result
+    assert finding["epoch"] == int((tmp_path / "epoch").read_text().split()[0]) >= 12, result
+
+
+def test_a_kill_near_the_memory_limit_is_explained_from_the_last_readings(tmp_path):
+    result = watched(tmp_path, "--max-memory 200M", "kill --workers 0 --step-s 0.03")
+
+    assert result.status == -9 and findings(tmp_path)[-1] == ("host-memory", "error"), result
+    assert "At the last reading the run held" in result.stderr
 
 
 @pytest.mark.parametrize(

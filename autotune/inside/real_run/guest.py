@@ -47,6 +47,7 @@ class Guest:
         self._plan, self._tuned = plan, TunedLoader(plan)
         self._trainer: Trainer | None = None
         self._families: dict[object, Family] = {}
+        self._shuffles = False  # so a later loader that does not is no new training loader
         self._watched_kinds: set[type] = set()
         self._lock, self._local = threading.RLock(), threading.local()
         if hasattr(os, "register_at_fork"):
@@ -58,7 +59,7 @@ class Guest:
     def built(self, loader: TorchLoader) -> None:
         with _quietly:
             if not get_worker_info():
-                self._tuned.built(loader, bool(self._trainer and self._trainer.pace.has_stepped))
+                self._tuned.built(loader, bool(self._trainer and self._trainer.counters.batches))
 
     def length(self, own: Callable[..., int], loader: TorchLoader) -> int:
         with _quietly:
@@ -122,8 +123,9 @@ class Guest:
             trains = role.is_tuned or (is_likely and (role.site.shuffles or not self._families))
             can_replay = not isinstance(loader.dataset, IterableDataset)
             use = LoaderUse(role.site.location, settings, trains, can_replay)
-            is_late = is_likely and role.is_late
-            family = Family(len(self._families), use, role.site, role.is_tuned, is_late)
+            is_late = is_likely and role.is_late and (trains or not self._shuffles)
+            self._shuffles |= trains and role.site.shuffles
+            family = Family(len(self._families), use, role.is_tuned, is_late)
             self._families[key] = family
             trainer.note(LoaderSeen(family.number, use))
         return self._families[key]

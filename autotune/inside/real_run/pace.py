@@ -15,7 +15,6 @@ class Family:
 
     number: int
     use: LoaderUse
-    site: object
     is_tuned: bool
     is_late: bool  # built once the training had begun
     is_trained_on: bool = False
@@ -34,7 +33,7 @@ class Pace:
 
     def begin_pass(self, family: Family, length: int | None) -> None:
         training, counters = self._training, self._counters
-        is_successor = training and family.is_late and family.site == training.site
+        is_successor = training and family.is_late and family.use.location == training.use.location
         is_likelier = training and family.use.trains and not training.use.trains
         if not training or is_successor or (is_likelier and not self.has_stepped):
             self._training = family

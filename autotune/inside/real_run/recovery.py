@@ -23,7 +23,7 @@ from autotune.wire.heartbeat import ProcessState
 from autotune.wire.real_run import GaveUp, Replaced
 
 _MAX_WITHOUT_A_BATCH, _MAX_REPLACEMENTS = 3, 100
-_DYING_S, _JOIN_S = 1.0, 5.0
+_DYING_S = 5.0
 _SPARE_INDICES = 64
 _WORKERS_FIELDS = (
     *("_workers", "_index_queues", "_worker_result_queue", "_data_queue", "_workers_done_event"),
@@ -119,7 +119,7 @@ class Recovery:
                 # A dying worker's batch fails to arrive a moment before the death shows.
                 if not (dying := wait([one.sentinel for one in iterator._workers], _DYING_S)):
                     raise
-                next(one for one in iterator._workers if one.sentinel in dying).join(_JOIN_S)
+                next(one for one in iterator._workers if one.sentinel in dying).join(_DYING_S)
             else:
                 if isinstance(number, _ResumeIteration) and iterator._send_idx:
                     continue  # old workers had answered for some of the new ones
@@ -170,7 +170,7 @@ class Recovery:
         for worker in iterator._workers:
             worker.kill()
         for worker in iterator._workers:
-            worker.join(_JOIN_S)
+            worker.join(_DYING_S)
         for queue in iterator._index_queues:
             queue.cancel_join_thread()
             queue.close()

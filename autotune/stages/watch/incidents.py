@@ -115,6 +115,7 @@ class Incidents:
             death = trainer.death(note.process, note.status)
             self._add_death(trainer, death, note.can_recover, note.epoch)
         elif isinstance(note, Replaced):
+            self._exits.clear()
             message = (
                 f"Replaced {counted(note.workers, 'worker')}, and asked again for "
                 f"{note.batches:,} owed batch{'es' * (note.batches != 1)}. {_NOT_REPRODUCED}"
@@ -148,10 +149,10 @@ class Incidents:
         self.ended_pids.append(process.pid)
         # A launcher ends the other ranks, workers and all, once one has failed.
         is_swept = death.status == -signal.SIGTERM and self._has_lost_a_trainer
+        called_exit = self._exits.pop((process.rank, process.loader, process.worker), None)
         if not (is_explained or is_swept or self._command.is_being_ended()):
             when = replace(self._when(trainer, process.loader), epoch=epoch or None)
             why_not = self._why_not(trainer, process.loader, can_recover)
-            called_exit = self._exits.pop((process.rank, process.loader, process.worker), None)
             self._raise(trainer, self._explain(called_exit or death, when), why_not)
 
     def look_at(self, trainer: TrainerMonitor, channel: ChannelMonitor) -> None:
@@ -196,17 +197,20 @@ class Incidents:
         """Outside a loader, only a deadlock, a blocked step or ranks that all wait is a hang."""
         pauses = [one.pause for one in trainers if one.pause]
         is_everyone = bool(trainers) and len(pauses) == len(trainers) == trainers[0].counters.ranks
+        if any(map(stalls.is_saving, pauses)):
+            return
         if is_everyone and len(pauses) > 1 and all(map(is_bystander, pauses)):
             if not self._log.get(key := self._pause_key(trainers[0])):
                 taken = [one.counters.batches_in_epoch for one in trainers]
                 finding = stalls.ranks_wait(pauses, taken, self._when(trainers[0]))
                 self._add_pause(finding, key)
             return
+        is_one_away = any(not (is_bystander(one) or stalls.is_in_the_step(one)) for one in pauses)
         for trainer in trainers:
             pause, key = trainer.pause, self._pause_key(trainer)
             if not pause or pause.state == "waiting for input" or self._log.get(key):
                 continue
-            waits_for_a_rank = trainer.counters.ranks > 1 and is_bystander(pause)
+            waits_for_a_rank = trainer.counters.ranks > 1 and (is_bystander(pause) or is_one_away)
             is_in_step = stalls.is_in_the_step(pause) and not waits_for_a_rank
             if is_in_step:
                 pause = replace(pause, process=replace(pause.process, phase=Phase.STEPPING))
@@ -235,6 +239,11 @@ class Incidents:
             command.is_running(1.0)
             status = command.status
         self._has_lost_a_trainer |= not trainer.counters.has_ended or trainer.counters.ranks > 1
+        # A worker that is exiting breaks its connections first, which can end the trainer sooner.
+        for note in [one for one in self._exits.values() if one.rank == trainer.file.rank][:1]:
+            self._exits.clear()
+            finding = self._explain(note, self._when(trainer, note.loader))
+            self._raise(trainer, finding, "the trainer has ended")
         if trainer.counters.has_ended or self.must_stop or command.is_being_ended():
             return
         death = trainer.own_death(_SIGKILL if status is None and trainer.has_met_oom else status)

@@ -48,7 +48,8 @@ class Watcher:
         self._trainers: dict[tuple[int, int], TrainerMonitor] = {}
         self._strangers: set[tuple[int, int]] = set()
         self._applied: Applied | None = None
-        self._has_missed, self._search_ends_at = False, float("inf")
+        self._has_missed = self._has_watched = False
+        self._search_ends_at = float("inf")
         self._started = time.monotonic()
         self._next_reading_s = self._next_saving_s = self._next_tidying_s = 0.0
 
@@ -135,7 +136,7 @@ class Watcher:
                 self._has_missed = True
                 continue
             trainer = TrainerMonitor(TrainerFiles(folder, rank, pid), self._timeouts)
-            self._trainers[rank, pid] = trainer
+            self._trainers[rank, pid], self._has_watched = trainer, True
             self._search_ends_at = min(self._search_ends_at, time.monotonic() + _SEARCH_S)
 
     def _read_notes(self, trainer: TrainerMonitor) -> None:
@@ -162,7 +163,9 @@ class Watcher:
             self._course.expect(config.measured, ranks)
 
     def _say_if_never_applied(self) -> None:
-        if self._watch.config.dataloader and not (self._applied or self._has_missed):
+        if not self._has_watched and any(self._watch.folder.glob("heartbeats-*")):
+            self._log.note("The run was not watched: there is no room in the temporary folder.")
+        elif self._watch.config.dataloader and not (self._applied or self._has_missed):
             self._log.add(applying.never_applied())
 
     def _remove_old_stacks(self) -> None:
@@ -178,7 +181,9 @@ class Watcher:
         watch, course, findings = self._watch, self._course, self._log.findings
         exit_status = None if is_running else self._command.status
         status: Status = "ok" if is_running or exit_status == 0 else "inconclusive"
-        applied = self._applied
+        applied, skipped = self._applied, [*missing_guards(), "device memory"]
+        if not self._has_watched:
+            skipped = ["everything: no torch DataLoader has been seen in use"]
         return Record(
             command="run",
             status="unsafe" if errors_in(findings) else status,
@@ -192,7 +197,7 @@ class Watcher:
             loader_location=applied.location if applied else None,
             baseline=applied.before.dataloader() if applied else {},
             findings=findings,
-            skipped_checks=[*missing_guards(), "device memory"],
+            skipped_checks=skipped,
             notes=self._log.notes,
             duration_s=round(time.monotonic() - self._started, 1),
             run=WatchedRun(
