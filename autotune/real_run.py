@@ -45,6 +45,11 @@ def run(request: RunRequest, tell: Callable[[Finding | str], None]) -> int:
         asked.pop("max_steps", None)
     job = Job().with_options(asked | given | {"command": request.command})
     config = request.config if request.applies else Config()
+    if request.applies and not stated_settings(config):
+        if placeholders.knobs(request.command):
+            message = "The file has no dataloader block to fill the command's placeholders from."
+            raise UsageError(message, "Run `dltune profile`, or write values in their place.")
+        tell("The file has no dataloader block, so the script keeps its own settings.")
     file = RunRecordFile(request.output or _default_output(os.environ), tell)
     setup = Setup(job, read_host(job.max_memory))
     watching = partial(_watch, setup, config, request.on_stall, tell, file)

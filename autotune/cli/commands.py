@@ -126,9 +126,8 @@ def run(
     path = config or (DEFAULT_CONFIG if os.path.lexists(DEFAULT_CONFIG) else None)
     options = {"hang_timeout": hang_timeout, "max_memory": max_memory, "epochs": epochs}
     loaded, stall_action = load(path) if path else Config(), cast(OnStall, action)
-    request = real_run.RunRequest(
-        context.obj, loaded, not watch_only, stall_action, output, options
-    )
+    applies = bool(path) and not watch_only
+    request = real_run.RunRequest(context.obj, loaded, applies, stall_action, output, options)
     raise typer.Exit(exit_as(real_run.run(request, partial(print_news, console(stderr=True)))))
 
 

@@ -162,3 +162,13 @@ def test_check_does_not_warn_of_settings_that_run_applies(tmp_path):
     result = dltune(tmp_path, "check", "--json")
 
     assert result.status == 0 and result.findings("settings-differ") == [], result
+
+
+def test_an_empty_file_is_not_passed_over_in_silence(tmp_path):
+    (tmp_path / "dltune.yaml").touch()
+
+    plain = dltune(tmp_path, "run", "--", "true")
+    unfilled = dltune(tmp_path, "run", "--", "echo", "{batch_size}")
+
+    assert plain.status == 0 and "no dataloader block" in plain.stderr
+    assert (unfilled.status, unfilled.stdout) == (2, "")
