@@ -141,11 +141,16 @@ class TrainerMonitor(_PatientMonitor):
             monitor.forget_stall()
         self.pause = None
 
+    def awaited(self) -> list[LoaderUse | None]:
+        """Return the loaders that it is now waiting for."""
+        files = (channel.file for channel in self.channels())
+        busy = (file for file in files if file.of(None).phase != Phase.IDLE)
+        return [self.loaders.get(file.instructions.loader) for file in busy]
+
     def look_for_pause(self) -> None:
         """Set ``pause``. One that computes is not asked for its stack until it is very long."""
         processes = self.processes()
-        is_loading = any(one.processes()[0].phase is not Phase.IDLE for one in self.channels())
-        stalled = self._stalls.stalled([] if is_loading else processes)
+        stalled = self._stalls.stalled([] if self.awaited() else processes)
         if not stalled:
             self.pause, self._next_stack_at_s = None, 0.0
             return

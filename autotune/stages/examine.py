@@ -23,7 +23,7 @@ from autotune.monitor.memory import TreeMemory
 from autotune.wire.heartbeat import Phase, ProcessState
 
 DEFAULT_WATCH_S = 10.0
-_LOOK_S, _MIN_LOOKS = 0.7, 4
+_LOOK_S, _MIN_LOOKS = 0.7, 5
 
 
 def examine(pid: int, max_s: float) -> Record:
@@ -34,7 +34,7 @@ def examine(pid: int, max_s: float) -> Record:
         looks, is_last = looks + 1, time.monotonic() - started >= max_s and looks + 1 >= _MIN_LOOKS
         for process in roles:  # a worker's stack matters only at the end, and there may be many
             seen[process.pid].append(reader.glimpse(process, process.worker is None or is_last))
-        ranks = _ranks(roles, seen, time.monotonic() - started)
+        ranks = _ranks(roles, seen, time.monotonic() - started - _LOOK_S)
         is_advancing = stuck_job.is_advancing(ranks)
         if is_last or (is_advancing and looks >= _MIN_LOOKS):
             break
@@ -77,9 +77,10 @@ def examine(pid: int, max_s: float) -> Record:
 def _ranks(
     roles: Sequence[ProcessState], seen: dict[int, list[Glimpse]], span_s: float
 ) -> list[Rank]:
+    """Leave out the first glimpse, since a job that has just hung still empties its queues."""
     by_rank = defaultdict(list)
     for process in roles:
-        by_rank[process.rank].append(Observed(seen[process.pid], span_s))
+        by_rank[process.rank].append(Observed(seen[process.pid][1:] or seen[process.pid], span_s))
     return [Rank(trainer, workers) for trainer, *workers in by_rank.values()]
 
 

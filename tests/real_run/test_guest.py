@@ -97,7 +97,7 @@ def test_ending_the_whole_group_is_no_workers_death(tmp_path):
 
 @pytest.mark.parametrize("victim", ["watcher", "dltune", "folder"])
 def test_the_training_outlives(tmp_path, victim):
-    run = start(tmp_path, "", "--epochs 12 --step-s 0.05")
+    run = start(tmp_path, "", "--epochs 20 --step-s 0.05")
     wait_for_epoch(tmp_path, 1)
 
     plans = (one.environ().get("DLTUNE_RUN") for one in psutil.Process(run.process.pid).children())
@@ -111,7 +111,7 @@ def test_the_training_outlives(tmp_path, victim):
         (watcher if victim == "watcher" else parent).kill()
 
     result = run.finish(15)
-    assert len(epochs(result)) == 12 and "Traceback" not in result.stderr, result
+    assert len(epochs(result)) == 20 and "Traceback" not in result.stderr, result
     assert result.status == (-9 if victim == "dltune" else 0)
     assert not folder.exists()
 

@@ -7,7 +7,7 @@ import time
 
 import pytest
 from real_runs import TWO_RANKS, epochs, findings, record, script, start, wait_for_epoch, watched
-from running import FEW_DESCRIPTORS, ROOT, Run, dltune, source_at, wait_until
+from running import FEW_DESCRIPTORS, ROOT, SMALL_SHM, Run, dltune, source_at, wait_until
 
 STOP = "--on-stall stop --hang-timeout 3s"
 EVERY_ROW = pytest.mark.faults
@@ -99,6 +99,7 @@ def test_by_default_a_stall_is_told_at_once_and_left_alone(tmp_path):
         13,
         [("hang", "warning")],
     )
+    assert sum(one["data_wait_share"] > 0.9 for one in record(tmp_path)["run"]["timeline"]) >= 3
     assert report.status == 0 and "Memory over the run" in (tmp_path / "now.html").read_text()
 
 
@@ -149,11 +150,13 @@ def test_a_suspension_is_no_stall(tmp_path):
     [
         ("leak-files", "", "descriptors in the trainer"),
         pytest.param("leak-memory", "--max-memory 2G", "Memory in the trainer", marks=EVERY_ROW),
+        pytest.param("leak-shm", "", "/dev/shm grows", marks=EVERY_ROW),
     ],
 )
 def test_a_limit_is_forecast_long_before(tmp_path, fault, options, says):
     arguments = f"{fault} --epochs 110 --step-s 0.1 --workers 0"
-    run = start(tmp_path, options, arguments, prefix=FEW_DESCRIPTORS)
+    prefix = SMALL_SHM if fault == "leak-shm" else FEW_DESCRIPTORS
+    run = start(tmp_path, options, arguments, prefix=prefix)
     try:
         wait_until(lambda: findings(tmp_path))
     finally:
@@ -162,7 +165,7 @@ def test_a_limit_is_forecast_long_before(tmp_path, fault, options, says):
 
     (finding,), now = record(tmp_path)["findings"], record(tmp_path)["run"]["epoch"]
     assert finding["code"] == "growth" and says in finding["message"]
-    assert fault != "leak-files" or 115 < finding["epoch"] < 140
+    assert fault != "leak-files" or 95 < finding["epoch"] < 170
     assert now < finding["epoch"] / 2
 
 

@@ -126,7 +126,9 @@ def settings(loader):
 def leak():
     if args.fault == "leak-files":
         KEPT.append(os.dup(1))
-    if args.fault in ("leak-memory", "emptied"):
+    if args.fault == "leak-shm":
+        KEPT.append(torch.ones(1 << 14).share_memory_())
+    if args.fault == "leak-memory":
         KEPT.append(np.ones(1 << 19, np.uint8))
 
 
@@ -163,8 +165,6 @@ def main():
             leak()
         with torch.no_grad():
             score = sum(values.sum().item() for _, values, _ in validation)
-        if args.fault == "emptied":
-            KEPT.clear()
         if args.fault == "checkpoint" and RANK == 0 and epoch == args.at:
             time.sleep(args.pause_s)
         if args.fault == "debugger" and is_due(epoch):

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
 PASSED_ON = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
@@ -64,6 +65,19 @@ def _start_decoy() -> "subprocess.Popen[bytes] | None":
     with contextlib.suppress(OSError):
         return subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
     return None
+
+
+@contextlib.contextmanager
+def held_back() -> Iterator[None]:
+    """A process that is forked meanwhile gets none, and so cannot report one as ours."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def exit_as(status: int) -> int:

@@ -46,7 +46,7 @@ def run_watched(
         child = _start(command, env)
         ours, theirs = multiprocessing.Pipe()
         watcher = None
-        with contextlib.suppress(OSError), theirs:
+        with contextlib.suppress(OSError), theirs, signals.held_back():
             if plan.folder:
                 watcher = _start_watcher(watching, child.pid, theirs, ours, folder, tell)
         return _wait(child, received, ours, watcher)

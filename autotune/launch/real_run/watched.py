@@ -11,6 +11,7 @@ from autotune.monitor.processes import descendants, named_shm_files
 
 STOPPING, ENDING = "stopping", "ending"  # the messages that are not an exit status
 _ENDING_S, _GRACE_S = 120.0, 5.0
+_NEWS_S = 0.3  # for the parent to tell of a signal that has just ended a process
 
 
 class WatchedCommand:
@@ -40,7 +41,7 @@ class WatchedCommand:
         return self.status is None
 
     def is_being_ended(self) -> bool:
-        self.is_running(0.05)
+        self.is_running(_NEWS_S)
         return time.monotonic() < self._ending_until
 
     def end_worker(self, pid: int) -> None:

@@ -30,6 +30,12 @@ def _training(counters: Counters) -> Training:
     )
 
 
+def _position(counters: Counters) -> float:
+    """Return how many epochs lie behind, with the share of this one where its length is known."""
+    done = counters.epoch_batches and counters.batches_in_epoch / counters.epoch_batches
+    return max(0, counters.epoch - 1) + min(done, 0.999)
+
+
 class Course:
     def __init__(self, setup: Setup, root_pid: int, log: RunLog) -> None:
         self._job, self._log, host = setup.job, log, setup.host
@@ -64,13 +70,11 @@ class Course:
         counters = max((one.counters for one in trainers), key=lambda one: one.wait_ns)
         self._slowest, self._ranks, self.epoch = _training(counters), counters.ranks, counters.epoch
         self.samples = self._retired_samples + sum(one.counters.samples for one in trainers)
-        done = (
-            counters.batches_in_epoch / (counters.epoch_batches + 1)
-            if counters.epoch_batches
-            else 0
-        )
-        position = max(0, self.epoch - 1) + min(done, 0.999)
-        self.timeline.add(Moment(time_s, position, self.samples, self._slowest.wait_s, usage))
+        last, wait_s = (self.timeline.moments or [Moment(time_s)])[-1], self._slowest.wait_s
+        is_waiting = any(use and use.trains for one in trainers for use in one.awaited())
+        is_starved = is_waiting and self.samples == last.samples  # a wait is counted when it ends
+        wait_s = max(wait_s, last.wait_s + is_starved * (time_s - last.time_s))
+        self.timeline.add(Moment(time_s, _position(counters), self.samples, wait_s, usage))
         if self._slowdown and (finding := self._slowdown.add(self._slowest)):
             self._log.add(finding.but(epoch=self.epoch))
         if self._job.max_memory and usage.host_bytes > self._job.max_memory:

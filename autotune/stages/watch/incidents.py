@@ -158,7 +158,8 @@ class Incidents:
     def look_at(self, trainer: TrainerMonitor, channel: ChannelMonitor) -> None:
         told = channel.file.instructions
         use = trainer.loaders.get(told.loader)
-        if not told.can_recover and (death := channel.dead_worker({})) and death.status is not None:
+        death = None if told.can_recover else channel.dead_worker({})
+        if death and death.status is not None and not trainer.counters.has_ended:
             self._add_death(trainer, death, False, trainer.counters.epoch)
         is_filling = use and not use.can_replay and not channel.file.of(None).progress
         seen = channel.stall(is_warming=bool(is_filling) and not self._setup.job.hang_timeout)
