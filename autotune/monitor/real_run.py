@@ -82,11 +82,21 @@ class _PatientMonitor(Monitor):
 class ChannelMonitor(_PatientMonitor):
     """One iterator. It can stall only while the trainer waits for it."""
 
-    def stall(self, is_warming: bool) -> Stall | Resumed | None:
+    def resumed(self) -> Resumed | None:
+        """Say if the last stall has ended in progress. That shows after the run's end too."""
+        return self._release() if self._held and self._has_moved(self.processes()) else None
+
+    def _has_moved(self, processes: list[ProcessState]) -> bool:
+        pairs = zip(processes, self._held or (), strict=False)
+        return any(now.progress > then.progress for now, then in pairs)
+
+    def stall(self, is_warming: bool) -> Stall | None:
         """``is_warming`` allows the time of a start-up, as for a stream that fills its buffer."""
         processes = self.processes()
         if self._held:
-            return None if processes == self._held else self._release()
+            if processes != self._held and not self._has_moved(processes):  # it was interrupted
+                self.forget_stall()
+            return None
         is_awaited = processes[0].phase is not Phase.IDLE
         stalled = self._stalls.stalled(processes if is_awaited else [])
         if not stalled:

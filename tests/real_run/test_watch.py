@@ -87,8 +87,17 @@ def test_a_run_that_fails_by_itself_keeps_its_status(tmp_path, arguments, code, 
     assert "culprit" in source_at(finding["location"])
 
 
+def test_a_stall_that_is_interrupted_stays_an_error(tmp_path):
+    run = start(tmp_path, "--hang-timeout 2s", "sleep --at 2 --workers 0")
+    wait_until(lambda: findings(tmp_path))
+
+    run.process.send_signal(signal.SIGINT)
+
+    assert run.finish(15).status and findings(tmp_path) == [("hang", "error")]
+
+
 def test_by_default_a_stall_is_told_at_once_and_left_alone(tmp_path):
-    run = start(tmp_path, "--hang-timeout 2s", "slow-once --pause-s 10")
+    run = start(tmp_path, "--hang-timeout 2s", "slow-once --pause-s 10 --at 13")
 
     wait_until(lambda: findings(tmp_path) == [("hang", "error")])
     report = dltune(tmp_path, "report", "dltune.run.json", "-o", "now.html")

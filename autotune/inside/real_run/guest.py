@@ -167,9 +167,12 @@ class Guest:
         heartbeat.phase = Phase.WAITING
         try:
             batch = own(iterator)
+            heartbeat.progress += 1
+        except StopIteration:  # any other exception is no progress
+            heartbeat.progress += 1
+            raise
         finally:
             heartbeat.phase = Phase.IDLE
-            heartbeat.progress += 1
             channel.trainer.heartbeat.progress += 1
         with _quietly:
             channel.trainer.pace.add_batch(channel.family, batch, started_ns)

@@ -15,7 +15,7 @@ from autotune.diagnose.circumstances import Circumstances
 from autotune.diagnose.crashes import diagnose
 from autotune.monitor import procfs
 from autotune.monitor.failing_rank import is_bystander
-from autotune.monitor.real_run import ChannelMonitor, Resumed, TrainerMonitor
+from autotune.monitor.real_run import ChannelMonitor, TrainerMonitor
 from autotune.stages.watch.log import RunLog
 from autotune.wire.heartbeat import Phase
 from autotune.wire.real_run import GaveUp, Replaced, WorkerDied
@@ -163,9 +163,7 @@ class Incidents:
             self._add_death(trainer, death, False, trainer.counters.epoch)
         is_filling = use and not use.can_replay and not channel.file.of(None).progress
         seen = channel.stall(is_warming=bool(is_filling) and not self._setup.job.hang_timeout)
-        if isinstance(seen, Resumed):
-            self._resumed(trainer, seen.after_s)
-        elif seen and told.is_closing and told.can_recover and seen.process.worker is not None:
+        if seen and told.is_closing and told.can_recover and seen.process.worker is not None:
             self._command.end_worker(seen.process.pid)  # it owes nothing
             channel.forget_stall()
         elif seen and seen.process.pid not in self.ended_pids:
@@ -185,6 +183,10 @@ class Incidents:
             message = "The workers were ended, but the trainer has not replaced them."
             finding = make_finding("hang", message, "Start the run again from a checkpoint.")
             self._raise(trainer, finding, "the trainer itself is stuck")
+
+    def look_for_resumed(self, trainer: TrainerMonitor) -> None:
+        for seen in filter(None, (channel.resumed() for channel in trainer.channels())):
+            self._resumed(trainer, seen.after_s)
 
     def _resumed(self, trainer: TrainerMonitor, after_s: float) -> None:
         key = self._latest.get(trainer.pid)

@@ -106,6 +106,7 @@ class Watcher:
         gone = {key: one for key, one in self._trainers.items() if key not in running}
         for trainer in (*gone.values(), *running.values()):
             self._read_notes(trainer)
+            self._incidents.look_for_resumed(trainer)
             if trainer in gone.values():
                 self._incidents.trainer_has_gone(trainer)
                 self._course.retire(trainer)
