@@ -51,6 +51,9 @@ bench: $(VENV)-bench/.ready
 	$(VENV)-bench/bin/python benchmarks/at_full_size.py $(FULL_SIZE_OPTIONS)
 	$(VENV)-bench/bin/python benchmarks/overheads.py
 	$(VENV)-bench/bin/python benchmarks/watching.py --peer
+	$(VENV)-bench/bin/python benchmarks/advice.py
+	$(VENV)-bench/bin/python benchmarks/advice.py --cores
+	$(VENV)-bench/bin/python benchmarks/advice.py --simulated 100
 	$(VENV)-bench/bin/python benchmarks/simulation.py
 	$(VENV)-bench/bin/python benchmarks/lengths.py
 

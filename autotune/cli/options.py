@@ -43,6 +43,7 @@ _JOB_OPTIONS = dict(
         _option("--prefetch-factor", "N", _KNOBS, "Likewise."),
         _switch("pin-memory", _KNOBS, "Fix pinning."),
         _switch("persistent-workers", _KNOBS, "Fix persistence."),
+        _switch("any-order", _KNOBS, "Try in_order=False, which changes the order of batches."),
         _option("--effective-batch-size", "N", _KNOBS, "Search divisors of N, and accumulate."),
         _option("--start-method", "NAME", _KNOBS, "fork, spawn or forkserver."),
         _option("--epochs", "N", _RUN, "How far to project growth. Default: 100."),

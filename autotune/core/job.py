@@ -74,6 +74,7 @@ class Job(Model):
     prefetch_factor: Choices | None = None
     pin_memory: bool | None = None
     persistent_workers: bool | None = None
+    any_order: bool = False
     effective_batch_size: Positive | None = None
     epochs: Positive = 100
     max_steps: Positive | None = None

@@ -40,5 +40,5 @@ def fill(
 def frozen_knobs(command: Sequence[str] | None) -> frozenset[str]:
     """Return the settings that cannot change: those without a placeholder, if any has one."""
     passed = knobs(command)
-    everything = {*LOADER_KNOBS, "multiprocessing_context", "drop_last"}
+    everything = {*LOADER_KNOBS, "multiprocessing_context", "drop_last", "in_order"}
     return frozenset(everything - passed if passed else ())

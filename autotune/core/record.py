@@ -17,6 +17,7 @@ from autotune.core.yaml_text import read_text
 MAX_RECORD_BYTES = 64 * MIB
 CommandName = Literal["profile", "check", "run", "diagnose"]
 Status = Literal["ok", "unsafe", "error", "inconclusive"]
+MODEL_BOUND_SHARE, _NEGLIGIBLE_WAIT_SHARE = 0.85, 0.05
 _OPTIONAL_BLOCKS = ("tuned_loader", "run", "processes")
 _EXIT_CODES = {"ok": 0, "unsafe": 1, "error": 2, "inconclusive": 3}
 
@@ -35,6 +36,38 @@ class Measured(Sparse):
     peak_shm_bytes: int | None = None
     peak_device_bytes: int | None = None
     peak_open_files: int | None = None
+
+    @property
+    def is_at_ceiling(self) -> bool:
+        ceiling = self.ceiling_samples_per_s
+        return bool(ceiling and (self.samples_per_s or 0) >= MODEL_BOUND_SHARE * ceiling)
+
+    @property
+    def never_waits(self) -> bool:
+        return self.data_wait_share is not None and self.data_wait_share < _NEGLIGIBLE_WAIT_SHARE
+
+
+class Hotspot(Model):
+    """A place that takes much of the time of loading."""
+
+    location: str | None = None
+    label: str
+    share: float
+    waiting_share: float = 0.0  # of its own time; the rest is computing
+    predicted_samples_per_s: float | None = None  # without it
+    remedy: str | None = None
+
+
+class Needs(Sparse):
+    """What one node is predicted to need, to keep the model fed or to come as near as it can."""
+
+    cpus: int
+    host_bytes: int
+    shm_bytes: int
+    num_workers: int = 0
+    samples_per_s: float | None = None
+    feeds_model: bool = True
+    request: str | None = None  # in the words of Slurm, Docker or Kubernetes
 
 
 class Machine(Sparse):
@@ -151,6 +184,8 @@ class Record(Model):
     trials: list[StoredTrial] = Field(default_factory=list)
     # The model fed a ready batch, by batch size; null where that size ran out of memory.
     step_ceilings: list[tuple[int, float | None]] = Field(default_factory=list)
+    hotspots: list[Hotspot] = Field(default_factory=list)
+    needs: Needs | None = None
     findings: list[Finding] = Field(default_factory=list)
     coverage: Coverage = Field(default_factory=Coverage)
     projected_host_bytes: list[tuple[int, int]] = Field(default_factory=list)  # (epoch, bytes)

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import astuple, dataclass, replace
+from typing import Literal
+
+Scheduler = Literal["slurm", "kubernetes", "docker"]  # what a job asks for its resources
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,7 @@ class Host:
     shm_total_bytes: int | None
     shm_free_bytes: int | None
     open_files: int | None  # for each process
+    scheduler: Scheduler | None = None
 
 
 @dataclass(frozen=True)

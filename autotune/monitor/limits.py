@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from autotune.core.units import MIB
-from autotune.core.usage import Host
+from autotune.core.usage import Host, Scheduler
 from autotune.monitor import procfs
 from autotune.monitor.cgroups import Cgroups
 
@@ -38,7 +38,17 @@ def read_host(
         shm_total_bytes=shm.total if shm and shm.total else None,
         shm_free_bytes=shm.free if shm and shm.total else None,
         open_files=_open_file_limit(),
+        scheduler=_scheduler(environ, cgroups.root),
     )
+
+
+def _scheduler(environ: Mapping[str, str], root: Path) -> Scheduler | None:
+    if "SLURM_JOB_ID" in environ:
+        return "slurm"
+    if "KUBERNETES_SERVICE_HOST" in environ:
+        return "kubernetes"
+    marks = (root / ".dockerenv", root / "run/.containerenv")  # Podman takes Docker's flags
+    return "docker" if any(map(os.path.exists, marks)) else None
 
 
 def free_bytes(cgroups: Cgroups = Cgroups()) -> int:  # noqa: B008  (frozen)

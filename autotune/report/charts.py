@@ -14,10 +14,12 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from autotune.core.record import Record, StoredTrial
 from autotune.core.units import GIB, format_rate, format_size
 from autotune.report import wording
+from autotune.report.literal import one_line
 
 _BLUE, _GREEN, _ORANGE, _RED, _GREY = "#2563eb", "#15803d", "#ea8a1a", "#dc2626", "#6b7280"
 _TIME_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 _FAR_ABOVE = 5  # times the highest point: such a level would flatten the curve
+_MAX_LABEL_CHARACTERS = 70
 _STYLE = {
     "font.size": 10,
     "axes.spines.top": False,
@@ -105,6 +107,23 @@ def _step_time(axes: Axes, record: Record) -> bool:
     return True
 
 
+def _hotspots(axes: Axes, record: Record) -> bool:
+    shown = record.hotspots[::-1]
+    if not shown:
+        return False
+    waiting = [100 * one.share * one.waiting_share for one in shown]
+    computing = [100 * one.share * (1 - one.waiting_share) for one in shown]
+    axes.barh(range(len(shown)), computing, 0.35, color=_BLUE, label="computing")
+    axes.barh(range(len(shown)), waiting, 0.35, left=computing, color=_ORANGE, label="waiting")
+    for place, one in enumerate(shown):
+        label = one_line(one.label)[:_MAX_LABEL_CHARACTERS]
+        axes.text(0.5, place + 0.22, label, fontsize=8, va="bottom", parse_math=False)
+    axes.set(xlabel="% of the time of loading", xlim=(0, 100), yticks=[])
+    axes.set_ylim(-0.4, len(shown) - 0.2)
+    _legend_below(axes, 2)
+    return True
+
+
 def _memory(axes: Axes, record: Record) -> bool:
     rows = [(name, peak, limit) for name, peak, limit in wording.resources(record) if limit][::-1]
     if not rows:
@@ -159,6 +178,7 @@ _CHARTS: dict[str, Callable[[Axes, Record], bool]] = {
     "Throughput against workers": lambda axes, record: _throughput(axes, record, "num_workers"),
     "Throughput against batch size": lambda axes, record: _throughput(axes, record, "batch_size"),
     "Where a step's time goes": _step_time,
+    "Where the time of loading goes": _hotspots,
     "Peak memory against its limits": _memory,
     "Memory over the planned run": _projection,
     "Rate over the run": lambda axes, record: _over_the_run(

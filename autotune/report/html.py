@@ -7,7 +7,7 @@ import jinja2
 
 from autotune.core.record import Record
 from autotune.core.units import format_duration, format_rate
-from autotune.report import wording
+from autotune.report import advice, wording
 from autotune.report.charts import charts
 from autotune.report.literal import literal
 
@@ -28,4 +28,4 @@ def html(record: Record) -> str:
     environment.filters |= {"rate": format_rate, "duration": format_duration}
     pictures = [(c.title, base64.b64encode(c.svg.encode()).decode()) for c in charts(record)]
     template = environment.get_template("page.html.jinja")
-    return template.render(record=record, wording=wording, pictures=pictures)
+    return template.render(record=record, wording=wording, advice=advice, pictures=pictures)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from autotune.core.finding import Finding
 from autotune.core.record import Record
-from autotune.report import wording
+from autotune.report import advice, wording
 from autotune.report.literal import literal, one_line
 
 _MAX_FINDINGS = 50  # GitHub drops a step summary over 1 MiB
@@ -39,6 +39,7 @@ def markdown(record: Record) -> str:
         lines += [f"For {_escaped(subject)}.", ""]
     lines += [f"- **{name}:** {_escaped(text)}" for name, text in wording.facts(record)] + [""]
     lines += _table(("Setting", "Value", "Why"), wording.settings(record))
+    lines += _table(("Of loading", "Place", "At", "Outlook", "Remedy"), advice.hotspots(record))
     if record.findings:
         lines += ["### Findings", ""]
         lines += [line for one in record.findings[:_MAX_FINDINGS] for line in _finding(one)]

@@ -13,7 +13,7 @@ from autotune.core.errors import UsageError
 from autotune.core.finding import Finding
 from autotune.core.record import Record
 from autotune.core.units import format_duration
-from autotune.report import wording
+from autotune.report import advice, wording
 from autotune.report.literal import literal, one_line
 
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
@@ -51,6 +51,15 @@ class _Printer:
         self._console.print()
         self.block(grid)
 
+    def hotspots(self, record: Record) -> None:
+        if record.hotspots:
+            self._console.print()
+            self.block(_text("Where the time of loading goes", "bold"))
+        for row in advice.hotspots(record):
+            self.verbatim(f"{row.share:>4}  {one_line(row.label)}", "bold")
+            self.verbatim(row.location, "cyan", indent=8)
+            self.block(_text(f"{row.outlook} {row.remedy}".rstrip()), indent=8)
+
     def finding(self, finding: Finding, in_full: bool) -> None:
         label = _text(f"{finding.severity} {finding.code}: ", _SEVERITY_STYLES[finding.severity])
         self.block(Text.assemble(label, _text(finding.message), overflow="fold"), indent=0)
@@ -73,6 +82,7 @@ def print_summary(console: Console, record: Record, config_path: Path, written: 
     printer.rows(list(wording.settings(record)), ("", "bold cyan", "dim"))
     printer.rows(wording.processes(record), ("bold", "", "dim"))
     printer.rows(list(wording.facts(record)), ("bold", ""))
+    printer.hotspots(record)
     remarks: list[tuple[str, ...]] = [("Note", note) for note in record.notes]
     remarks += [("Not checked", skipped) for skipped in record.skipped_checks]
     printer.rows(remarks, ("yellow", ""))

@@ -9,10 +9,9 @@ from autotune.core import placeholders
 from autotune.core.finding import Finding, errors_in
 from autotune.core.record import Record, StoredTrial, WatchedRun
 from autotune.core.units import counted, format_duration, format_rate, format_size
+from autotune.report import advice
 from autotune.report.literal import plain
 from autotune.wire.settings import Settings
-
-_MODEL_BOUND_SHARE, _NEGLIGIBLE_WAIT_SHARE = 0.85, 0.05
 
 
 def verdict(record: Record) -> str:
@@ -109,13 +108,16 @@ def bottleneck(record: Record) -> str | None:
         return None
     if not ceiling:
         return "data, as there is no model"
-    waiting = record.measured.data_wait_share
-    never_waits = waiting is not None and waiting < _NEGLIGIBLE_WAIT_SHARE
-    limit = "the model" if never_waits or rate >= _MODEL_BOUND_SHARE * ceiling else "data"
-    text = f"{limit}; this is {rate / ceiling:.0%} of the model's ceiling of {format_rate(ceiling)}"
-    utilization = record.measured.device_utilization
+    measured, utilization = record.measured, record.measured.device_utilization
+    share = f"{rate / ceiling:.0%} of the model's ceiling of {format_rate(ceiling)}"
     busy = "" if utilization is None else f", with the GPU busy {utilization:.0%} of the time"
-    return text + busy
+    if measured.is_at_ceiling:
+        return f"the model, so the loader needs no more work; this is {share}{busy}"
+    if measured.never_waits and not record.hotspots:
+        text = "the model, which never waits for data, so the loader needs no more work"
+        return f"{text}. On one ready batch it reached {format_rate(ceiling)} samples/s"
+    limit = "the CPUs, which loading takes from the step" if measured.never_waits else "data"
+    return f"{limit}; this is {share}{busy}"
 
 
 def resources(record: Record) -> list[tuple[str, int, int | None]]:
@@ -186,6 +188,7 @@ def facts(record: Record) -> list[tuple[str, str]]:
         "Speed": speed(record),
         "Saves": time_saved(record),
         "Bottleneck": bottleneck(record),
+        "Needs": advice.needs(record),
         "Device": record.machine.device,
         "Memory": memory(record),
         "Files": descriptors(record),

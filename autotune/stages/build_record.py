@@ -10,6 +10,7 @@ from autotune.core.record import CommandName, Coverage, Measured, Record, Status
 from autotune.core.units import counted, format_size
 from autotune.diagnose.machines import device_shared, throttled
 from autotune.monitor.limits import missing_guards
+from autotune.stages.advise import Advice
 from autotune.stages.choice import Choice
 from autotune.stages.context import Context
 from autotune.stages.probe import Probe
@@ -35,6 +36,7 @@ def build_record(
     measurements: Measurements,
     probe: Probe | None = None,
     choice: Choice | None = None,
+    advice: Advice | None = None,
 ) -> Record:
     """A result is None where its stage was not reached."""
     setup, job, throttled_by = context.setup, context.setup.job, context.runner.throttled_by
@@ -67,6 +69,8 @@ def build_record(
         reasons=choice.reasons if choice else {},
         trials=context.log.trials,
         step_ceilings=probe.ceilings if probe else [],
+        hotspots=advice.hotspots if advice else [],
+        needs=advice.needs if advice else None,
         findings=sorted(stored, key=lambda one: _SEVERITY_ORDER[one.severity]),
         coverage=rehearsal.coverage if rehearsal else Coverage(),
         projected_host_bytes=list(rehearsal.projected_host_bytes) if rehearsal else [],

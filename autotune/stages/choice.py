@@ -46,7 +46,7 @@ def explain(race: Race, pick: Settings, workload: Workload, batch_bound: Bound) 
     space, job, baseline = race.space, race.space.job, race.baseline(pick)
     estimate, length = _estimate(race, pick), race.epoch_samples(pick)
     ceiling = space.model.ceiling_samples_per_s(pick)
-    notes = list(_price_of_safety(race, pick))
+    notes = [*_price_of_safety(race, pick), *_price_of_order(race, pick)]
     if _chose_batch_size(race, workload, pick):
         notes.append(
             f"The batch size of {pick.batch_size} was chosen for speed, and it affects how the "
@@ -107,6 +107,25 @@ def _price_of_safety(race: Race, pick: Settings) -> Iterator[str]:
     how = "measured" if race.measurements_of(own) else "are predicted to be"
     price = f"{1 - ratio:.0%} slower" if ratio < 1 - TIE else "no slower"
     yield f"Your own settings ({own}) {why}. The safe ones {how} {price}."
+
+
+def _price_of_order(race: Race, pick: Settings) -> Iterator[str]:
+    space, rate = race.space, race.space.model.samples_per_s
+    if space.base.in_order and not pick.in_order:
+        yield "With in_order=False, the order of batches differs from run to run, for any seed."
+    is_tried = space.job.any_order and "in_order" not in space.frozen_knobs
+    if is_tried or not (pick.in_order and space.model.deviations):
+        return
+    alike = [pick, *(one for one in space.candidates() if one.batch_size == pick.batch_size)]
+    gain = max(rate(replace(one, in_order=False)) for one in alike) / max(map(rate, alike))
+    if gain > _LIMITED_GAIN:
+        how = "Add --any-order to try it"
+        if space.frozen_knobs:
+            how = "Set it in the script, since no placeholder passes it"
+        yield (
+            f"Rare slow samples hold up the queue. in_order=False is predicted to be "
+            f"{gain - 1:.0%} faster, and changes the order of batches. {how}."
+        )
 
 
 def _held_back(race: Race, pick: Settings) -> Finding | None:

@@ -1,6 +1,7 @@
 """`profile`: the five stages in order."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -9,6 +10,7 @@ from autotune.core.answers import TrialFailed
 from autotune.core.errors import OutOfTime
 from autotune.core.finding import Finding, Origin, errors_in
 from autotune.core.record import Record, Status
+from autotune.stages.advise import Adviser
 from autotune.stages.build_record import build_record
 from autotune.stages.choice import avoided_findings, explain, nothing_fits
 from autotune.stages.context import Context
@@ -40,6 +42,7 @@ class _Profile:
         self._probe: Probe | None = None
         self._race: Race | None = None
         self._rehearsal: RehearsalResult | None = None
+        self._adviser: Adviser | None = None
         self._has_checked_workers = False
 
     def run(self, journal: Path | None, resume: bool) -> Record:
@@ -69,6 +72,7 @@ class _Profile:
         # Replace the journal only now, so that a mistyped command does not lose an earlier search.
         study = earlier or new_study(journal, asked)
         self._race = race = Race(context, found, study)
+        self._adviser = Adviser(context, race, found.warms_whole)
         self._log.begin("predict")
         if found.reads_need_a_worker:
             context.runner.pose_as_worker()
@@ -126,6 +130,9 @@ class _Profile:
     def _rehearsal_s(self, race: Race, settings: Settings) -> float:
         return self._allowance_s + _REHEARSAL_STEPS * race.space.model.step_s(settings)
 
+    def _reserve_s(self, race: Race, settings: Settings) -> float:
+        return 1.5 * (self._rehearsal_s(race, settings) + self._context.setup.start_s)
+
     def _find_winner(self, race: Race) -> Settings | None:
         log, budget = self._log, self._budget
         if not (candidates := race.space.candidates()):
@@ -148,6 +155,12 @@ class _Profile:
         return pick
 
     def _rehearse(self, race: Race, pick: Settings) -> RehearsalResult:
+        assert self._adviser is not None
+        profile = partial(self._adviser.profile, pick, self._reserve_s(race, pick))
+        # Profile where that needs no launch of its own. Workers must be forked from a process
+        # that has read nothing, and the rehearsal must begin in one.
+        if not pick.num_workers and (finding := profile()):
+            return RehearsalResult((finding,))
         self._log.doing(f"a fresh process for {pick}")
         try:
             self._context.runner.restart(pick)
@@ -155,6 +168,8 @@ class _Profile:
             return RehearsalResult((failed.finding,))
         if not pick.num_workers:
             self._check_workers(race, pick.but(num_workers=2))
+        elif finding := profile():
+            return RehearsalResult((finding,))
         longest = self._probe.longest if self._probe else None
         return Rehearsal(self._context, pick, self._allowance_s, longest=longest).run()
 
@@ -183,21 +198,23 @@ class _Profile:
         is_uncapped = pick and not pick.env  # the user's own settings have won
         crowding = race.oversubscription if race and not is_uncapped else None
         findings = [one for one in (crowding, cause) if one]
-        notes, skipped, choice = [], [], None
+        notes, skipped, choice, advice = [], [], None, None
         if found and found.cache_speedup and not found.warms_whole:
             notes.append(
                 f"A second read of a sample was {found.cache_speedup:.0f} times faster. "
                 "Trials read unread samples, so epochs that fit the cache will be faster."
             )
-        if pick and found and race and rehearsal:
+        if pick and found and race and rehearsal and self._adviser:
             choice = explain(race, pick, context.setup.workload, found.batch_bound)
             findings += [*rehearsal.findings, *choice.findings]
-            notes, skipped = notes + choice.notes, list(rehearsal.skipped_checks)
+            advice = self._adviser.advice(pick, rehearsal)
+            notes += choice.notes
+            skipped = [*rehearsal.skipped_checks, *advice.skipped_checks]
         if status == "inconclusive":
             notes.append(
                 "The budget ended before any settings were verified. "
                 "Run again with a larger --budget, and --resume to keep what was measured."
             )
         findings += list(avoided_findings(race, findings, status)) if race else []
-        results = (pick, rehearsal, choice.measurements if choice else [], found, choice)
+        results = (pick, rehearsal, choice.measurements if choice else [], found, choice, advice)
         return build_record("profile", status, context, findings, notes, skipped, *results)

@@ -250,7 +250,7 @@ class Race:
 
     def baseline(self, pick: Settings) -> Settings:
         """Return the user's own settings, or else torch's defaults at the chosen batch size."""
-        defaults = Settings(pick.batch_size, drop_last=pick.drop_last, in_order=pick.in_order)
+        defaults = Settings(pick.batch_size, drop_last=pick.drop_last)
         frozen = {name: getattr(pick, name) for name in self.space.frozen_knobs}
         return self.space.own or defaults.but(**frozen)
 

@@ -69,11 +69,16 @@ class Trials:
             self._retakes_left -= 1
             log.doing(f"{settings}, again: other programs took the CPUs")
 
+    def take_unread(self, samples: int) -> int:
+        """Return a position in the order, from which no trial has read or will read so many."""
+        self._position += samples
+        return self._position - samples
+
     def scout(self, settings: Settings) -> float | None:
         """Return how long a sample takes while all the workers read, without making a batch."""
         self._context.log.doing(f"timing reads in {settings.num_workers} workers")
-        order = Order(self._position, settings.num_workers, read_s_per_batch=_SCOUTING_S)
-        self._position += settings.num_workers * (settings.batch_size or 1)
+        start = self.take_unread(settings.num_workers * (settings.batch_size or 1))
+        order = Order(start, settings.num_workers, read_s_per_batch=_SCOUTING_S)
         try:
             answer = self._run_with_retry(RunEpoch(settings, 1, order, without_steps=True))
         except TrialFailed as failed:

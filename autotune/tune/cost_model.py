@@ -41,6 +41,15 @@ def interpolate(points: Sequence[tuple[int, float]], size: int) -> float:
 
 
 @dataclass(frozen=True)
+class Transfer:
+    """What it was measured to cost to get one sample from a worker to the step."""
+
+    send_s: float = 0.0
+    receive_s: float = 0.0
+    pin_s: float = 0.0
+
+
+@dataclass(frozen=True)
 class CostModel:
     """One rank's costs. Memory is that of the whole node."""
 
@@ -58,6 +67,7 @@ class CostModel:
     default_start_method: str = "fork"
     ranks_per_node: int = 1
     ranks: int = 1
+    transfer: Transfer | None = None
 
     @cached_property
     def on_slower_storage(self) -> "CostModel":
@@ -160,15 +170,25 @@ class CostModel:
         trainer_s = self.step_s(settings)
         if self.can_pin and not settings.pin_memory:
             trainer_s += self.batch_bytes(settings) / _UNPINNED_BYTES_PER_S
-        if settings.num_workers:
-            trainer_s += _RECEIVE_S + _RECEIVE_S_PER_TENSOR * self._tensors(settings)
-        return trainer_s
+        if not self.transfer:
+            receive_s = _RECEIVE_S + _RECEIVE_S_PER_TENSOR * self._tensors(settings)
+            return trainer_s + receive_s * bool(settings.num_workers)
+        receive_s = self.batch_samples(settings) * self.transfer.receive_s
+        pin_s = self.batch_samples(settings) * self.transfer.pin_s * settings.pin_memory
+        if not settings.num_workers:
+            return trainer_s + pin_s
+        # One thread receives and pins every batch, beside the step.
+        return max(trainer_s + _RECEIVE_S, receive_s + pin_s) if pin_s else trainer_s + receive_s
+
+    def _send_s(self, settings: Settings) -> float:
+        if self.transfer:
+            return self.batch_samples(settings) * self.transfer.send_s
+        send_s = _SEND_S_PER_TENSOR * self._tensors(settings)
+        return send_s + self.batch_bytes(settings) / _SHARED_BYTES_PER_S
 
     def _period_s(self, settings: Settings, workers: float) -> float:
         """Return the time per batch: that of the slowest of trainer, workers and cores."""
-        size = self.batch_samples(settings)
-        send_s = _SEND_S_PER_TENSOR * self._tensors(settings)
-        send_s += self.batch_bytes(settings) / _SHARED_BYTES_PER_S
+        size, send_s = self.batch_samples(settings), self._send_s(settings)
         trainer_s, step_s = self._trainer_s(settings), self.step_s(settings)
         step_cpu_s = self._step_cpu_s(size)
         cpu_s = size * self.samples.cpu_s + send_s + step_cpu_s + trainer_s - step_s

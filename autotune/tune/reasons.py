@@ -44,7 +44,7 @@ class Reasons:
             "prefetch_factor": self._prefetch_factor,
             "multiprocessing_context": self._context,
             "drop_last": self._drop_last,
-            "in_order": lambda: "your own",
+            "in_order": self._in_order,
         }
         return {
             name: "the script's own" if name in self._space.frozen_knobs else reasons[name]()
@@ -170,3 +170,8 @@ class Reasons:
     def _drop_last(self) -> str:
         changed = any(not banned.drop_last for banned in self._space.banned)
         return "the step fails on the short last batch" if changed else "your own"
+
+    def _in_order(self) -> str:
+        if not self._space.base.in_order:
+            return "your own"
+        return self._versus("keeping the order", "in_order", True)

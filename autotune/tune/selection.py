@@ -25,8 +25,9 @@ _SATURATED = 0.9  # of the CPUs
 
 
 def cheapness(settings: Settings) -> tuple[int, ...]:
-    """Sort key: fewest workers, then least memory, then the smallest batch."""
+    """Sort key: in order, then fewest workers, then least memory, then the smallest batch."""
     return (
+        not settings.in_order,
         settings.num_workers,
         bool(settings.multiprocessing_context),
         max(DEFAULT_PREFETCH, settings.prefetch_factor or 0),
@@ -134,6 +135,7 @@ class Standings:
         """Return a bound on the rate: more workers win back only the time spent waiting."""
         model, tried = self._space.model, one.settings
         is_alike = (tried.pin_memory, tried.env) == (settings.pin_memory, settings.env)
+        is_alike &= tried.in_order == settings.in_order
         is_alike &= not one.is_disturbed or self._is_crowded
         if not (is_alike and 0 < tried.num_workers <= settings.num_workers):
             return math.inf

@@ -15,11 +15,12 @@ from autotune.core.record import Limits
 from autotune.tune.cost_model import FORKED_WORKER_BYTES, CostModel
 from autotune.wire.settings import DEFAULT_PREFETCH, Settings
 
-_USUAL_WORKERS = [*range(9), 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 128, 192, 256]
+USUAL_WORKERS = [*range(9), 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 128, 192, 256]
 _DEEPER_PREFETCH = (4, 8)
 _MIN_WORKER_LIMIT, _WORKERS_PER_CORE = 64, 4
 HEADROOM = 0.9  # of /dev/shm and of the descriptor limit
 _MAX_START_SHARE = 0.1  # of the planned run
+_ORDER_GAIN = 1.03
 _RETREAT = 0.75  # how far under a failed prediction the next one must be
 _MEMORY_RETREAT = 0.4  # further for memory: a trial is ended at the limit, so its need is unknown
 
@@ -128,7 +129,16 @@ class Space:
                     multiprocessing_context=context,
                 )
                 if is_fixed or not self.starts_too_slowly(settings):
-                    yield from self._with_prefetch(settings)
+                    for one in self._with_prefetch(settings):
+                        yield from self._with_order(one)
+
+    def _with_order(self, settings: Settings) -> list[Settings]:
+        """Offer any order only where it should gain: it costs a run its repeatability."""
+        if not self.job.any_order or "in_order" in self.frozen_knobs or settings.num_workers < 2:
+            return [settings]
+        unordered, rate = replace(settings, in_order=False), self.model.samples_per_s
+        gains = self.model.deviations and rate(unordered) > _ORDER_GAIN * rate(settings)
+        return [settings, unordered] if gains else [settings]
 
     def starts_too_slowly(self, settings: Settings) -> bool:
         """Whether starting the workers takes too long. Unless forked, each imports torch."""
@@ -185,9 +195,15 @@ class Space:
         batches = math.ceil(self.model.epoch_samples / self.model.batch_samples(settings))
         most = min(max(_MIN_WORKER_LIMIT, _WORKERS_PER_CORE * cores), batches, shards or batches)
         even = [n for n in range(1, (shards or 0) + 1) if (shards or 0) % n == 0]
-        usual = sorted(n for n in {*_USUAL_WORKERS, cores - 1, cores, *even} if n <= most)
+        usual = sorted(n for n in {*USUAL_WORKERS, cores - 1, cores, *even} if n <= most)
         counts = self.job.num_workers.among(usual) if self.job.num_workers else usual
         return [n for n in counts if n or not self.job.persistent_workers]
+
+    def most_workers(self, settings: Settings) -> float:
+        """Return how many workers the data and its faults allow, on any machine."""
+        if self.keeps_workers or self.model.samples.on_device:
+            return settings.num_workers
+        return self.max_workers.get(self.start_method(settings), math.inf)
 
     def with_worker_cost(self, settings: Settings, worker_bytes: int) -> Space:
         """Return the space once it is known how much memory a trial's workers took in all."""

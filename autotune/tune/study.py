@@ -23,6 +23,7 @@ _KNOBS: dict[str, BaseDistribution] = {
     "prefetch_factor": IntDistribution(0, 10**9),
     "pin_memory": CategoricalDistribution([False, True]),
     "persistent_workers": CategoricalDistribution([False, True]),
+    "in_order": CategoricalDistribution([False, True]),
     "multiprocessing_context": CategoricalDistribution([None, "fork", "spawn", "forkserver"]),
 }
 

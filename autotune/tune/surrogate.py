@@ -35,6 +35,7 @@ def _position(settings: Settings) -> list[float]:
         0.3 * bool(settings.multiprocessing_context),
         3.0 * bool(settings.env),
         0.5 * settings.persistent_workers,
+        0.7 * settings.in_order,
     ]
 
 

@@ -40,6 +40,7 @@ class Mode(IntEnum):
     PLAIN = 0
     FINGERPRINT = 1  # note a hash of each sample
     TOLERANT = 2  # note a bad sample and carry on
+    PROFILED = 3
 
 
 class Heartbeat(ctypes.Structure):

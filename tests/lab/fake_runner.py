@@ -22,6 +22,7 @@ from autotune.stages.profile import profile
 from autotune.wire import requests
 from autotune.wire.frames import Raised
 from autotune.wire.heartbeat import Mode, Phase, ProcessState
+from autotune.wire.loading import LoadingProfile, PlaceCost, ProfileLoading, SampleTraits, Work
 from autotune.wire.replies import (
     BadSample,
     DeviceInfo,
@@ -175,6 +176,8 @@ class FakeRunner:
                 return self._failure_to_start(settings) or self._measure(request)
             case requests.RunEpoch(settings):
                 return self._failure_to_start(settings) or self._epoch(request)
+            case ProfileLoading(settings):
+                return self._failure_to_start(settings) or self._profile(request)
             case requests.ReadWithoutWorkers(reads, _, epoch):
                 self._open, self._epoch_here = None, epoch or self._epoch_here
                 prints = [
@@ -272,6 +275,23 @@ class FakeRunner:
         return Answer(
             [timing], [Reading(self._usage(settings))], loads=loads, is_disturbed=is_crowded
         )
+
+    def _profile(self, request):
+        """All computing is on one line, and all waiting on another."""
+        world, settings, self._open = self.world, request.settings, None
+        size, workers = settings.batch_size, max(1, world.readers(settings))
+        self._spend(world.start_s(settings) + request.profile_s)
+        thrashing = world.thrashing(workers)
+        wait_s = world.wait_s * thrashing + world.stall_s / world.stall_every
+        costs = {"decode()": (world.cpu_s, 0.0), "fetch()": (0.0, wait_s)}
+        places = [
+            PlaceCost(Work.READ, self._noisy(cpu_s), self._noisy(wait_s), f"data.py:{line}", source)
+            for line, (source, (cpu_s, wait_s)) in enumerate(costs.items(), 1)
+        ]
+        places.append(PlaceCost(Work.COLLATE, world.sample_bytes / 4e9))
+        places.append(PlaceCost(Work.TRANSFER, 0.0005 / size, receive_s=0.0005 / size))
+        places.append(PlaceCost(Work.PIN, world.sample_bytes / world.pinning_bytes_per_s))
+        return Answer([LoadingProfile(tuple(places), workers * size, SampleTraits())])
 
     def _pool_cpu_share(self, settings):
         return 0.0 if settings.env else self.world.thread_pool_slowdown - 1

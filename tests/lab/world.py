@@ -1,6 +1,7 @@
 """A queueing simulation of a loader. It shares no code with dltune's cost model."""
 
 import functools
+import heapq
 import math
 import random
 from collections.abc import Callable
@@ -27,6 +28,24 @@ LENGTH_DISTRIBUTIONS = {
     "two kinds": lambda rng, n: rng.lognormal(5 + 1.3 * (rng.random(n) < 0.03), 0.3),
     "power law": lambda rng, n: 100 * (1 + rng.pareto(rng.uniform(4, 7), n)),
 }
+
+
+def _in_any_order(workers, prefetch, loads, step_s):
+    """The first batch that is ready is taken, and its worker is asked for the next."""
+    free_at, ready, done_at = [0.0] * workers, [], 0.0
+
+    def ask(worker, now_s):
+        if (load_s := next(loads, None)) is not None:
+            free_at[worker] = max(free_at[worker], now_s) + load_s
+            heapq.heappush(ready, (free_at[worker], worker))
+        return load_s is not None
+
+    has_more = all(ask(number % workers, 0.0) for number in range(workers * prefetch))
+    while has_more:  # stop before the end, where the queues only empty
+        ready_at, worker = heapq.heappop(ready)
+        taken_at = max(ready_at, done_at)
+        yield taken_at + step_s, taken_at - done_at
+        done_at, has_more = taken_at + step_s, ask(worker, taken_at)
 
 
 @dataclass(frozen=True)
@@ -220,13 +239,13 @@ class World:
         usual = load_s * rng.lognormal(-(self.batch_spread**2) / 2, self.batch_spread, count)
         return usual + self.stall_s * rng.binomial(size, 1 / self.stall_every, count)
 
+    def thrashing(self, busy):
+        readers = busy * self.wait_s / (self.cpu_s + self.wait_s)
+        return max(1.0, readers / self.readers_before_thrashing) ** self.thrash_power
+
     def busy_load_s(self, size, busy):
-        cpu_share = self.cpu_s / (self.cpu_s + self.wait_s)
         cpu_bound_s = busy * self.cpu_s / (self.cores - 0.5) * max(1.0, busy / self.cores) ** 0.05
-        thrashing = (
-            max(1.0, busy * (1 - cpu_share) / self.readers_before_thrashing) ** self.thrash_power
-        )
-        alone_s = self.cpu_s + self.wait_s * thrashing
+        alone_s = self.cpu_s + self.wait_s * self.thrashing(busy)
         return size * (max(alone_s, cpu_bound_s) + self.sample_bytes / 4e9)
 
     def queue(self, settings, loads, step_s):
@@ -235,6 +254,9 @@ class World:
         Yields when each step ends, and how long the trainer starved before it.
         """
         workers = self.readers(settings)
+        if not settings.in_order:
+            yield from _in_any_order(workers, settings.prefetch_factor, iter(loads), step_s)
+            return
         depth, free_at, taken_at, done_at = workers * settings.prefetch_factor, {}, [], 0.0
         for number, load_s in enumerate(loads):
             asked_at = taken_at[number - depth] if number >= depth else 0.0

@@ -69,3 +69,18 @@ def test_other_systems_name_what_they_lack():
     assert missing_guards("linux") == []
     assert any("cgroups" in guard for guard in missing_guards("darwin"))
     assert any("stack" in guard for guard in missing_guards("win32"))
+
+
+@pytest.mark.parametrize(
+    ("environ", "in_container", "scheduler"),
+    [
+        ({"SLURM_JOB_ID": "7"}, True, "slurm"),
+        ({"KUBERNETES_SERVICE_HOST": "api"}, True, "kubernetes"),
+        ({}, True, "docker"),
+        ({}, False, None),
+    ],
+)
+def test_the_scheduler(tmp_path, environ, in_container, scheduler):
+    if in_container:
+        (tmp_path / ".dockerenv").touch()
+    assert read_host(None, Cgroups(tmp_path), environ).scheduler == scheduler

@@ -11,7 +11,7 @@ from running import SAMPLES, dltune
 
 from autotune.core.finding import Finding
 from autotune.core.job import Job
-from autotune.core.record import Measured, Record, StoredTrial, load_record
+from autotune.core.record import Hotspot, Measured, Record, StoredTrial, load_record
 from autotune.report.html import html
 from autotune.report.markdown import markdown
 from autotune.report.summary import print_summary
@@ -24,6 +24,7 @@ HOSTILE = "<script>document.title='pwned'</script> [bold red]x[/] \x1b[2J ``` | 
 def hostile():
     texts = dict.fromkeys(["message", "remedy", "stack", "location"], HOSTILE)
     update = {"job": Job(target=HOSTILE), "findings": [Finding(code="hang", **texts)]}
+    update["hotspots"] = [Hotspot(location=HOSTILE, label=HOSTILE, share=0.9, remedy=HOSTILE)]
     return load_record(SAMPLES / "version-1.json").model_copy(update=update | {"notes": [HOSTILE]})
 
 
@@ -51,14 +52,14 @@ def test_a_file_that_is_no_record(tmp_path, content, says):
 def test_user_text_stays_text_in_the_terminal(hostile):
     screen = io.StringIO()
     print_summary(Console(file=screen, width=300), hostile, Path("dltune.yaml"), [])
-    assert screen.getvalue().count(HOSTILE.replace("\x1b", "\\x1b")) == 5
+    assert screen.getvalue().count(HOSTILE.replace("\x1b", "\\x1b")) == 8
 
 
 def test_user_text_stays_text_in_markdown(hostile):
     from markdown_it import MarkdownIt
 
     page = MarkdownIt("gfm-like", {"linkify": False}).render(markdown(hostile))
-    assert page.count("[bold red]x[/] \\x1b[2J ``` | *a* $x$") == 6
+    assert page.count("[bold red]x[/] \\x1b[2J ``` | *a* $x$") == 9
     assert "<script>" not in page
 
 
@@ -82,7 +83,7 @@ def test_the_page_in_a_real_browser(tmp_path, hostile):
     command = [browser, *flags, "--dump-dom", (tmp_path / "frame.html").as_uri()]
     seen = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
 
-    for words in ("drawn 5,", "scripts 0,", "overflow false", "shown 6"):
+    for words in ("drawn 6,", "scripts 0,", "overflow false", "shown 9"):
         assert words in seen
 
 

@@ -6,13 +6,13 @@ import statistics
 import time
 from collections.abc import Callable
 from itertools import chain, cycle, islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from autotune.core.units import MIB
 from autotune.inside import batches, lengths
+from autotune.inside.clocks import queued_s
 from autotune.inside.driver.driver import Driver
 from autotune.inside.loader.base import empty_dataset
 from autotune.wire.replies import SampleCosts
@@ -35,11 +35,7 @@ def pinned(batch: Any) -> Any:
 
 def _unhindered_s() -> float:
     """Read a clock that stops while this thread waits for a CPU: that is no wait for storage."""
-    try:
-        queued_ns = int(Path("/proc/thread-self/schedstat").read_text().split()[1])
-    except OSError:
-        queued_ns = 0
-    return time.perf_counter() - queued_ns / 1e9
+    return time.perf_counter() - queued_s()
 
 
 class _Chunk(NamedTuple):

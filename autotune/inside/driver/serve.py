@@ -27,6 +27,7 @@ from autotune.inside.loader.pickling import why_not_picklable
 from autotune.wire import requests
 from autotune.wire.frames import definition_of, describe
 from autotune.wire.heartbeat import Phase
+from autotune.wire.loading import ProfileLoading
 from autotune.wire.replies import RankError, Workload
 
 
@@ -69,6 +70,10 @@ def _answer(driver: Driver, pool: SamplePool, request: requests.Request[Any]) ->
             return (yield from step_on_longest(driver, pool, request))
         case requests.Measure():
             return (yield from measure(driver, request))
+        case ProfileLoading():
+            from autotune.inside.profiling.epoch import profile_loading  # most launches need none
+
+            return profile_loading(driver, request)
         case requests.RunEpoch():
             return (yield from Epoch(driver, request).run())
         case requests.ReadWithoutWorkers():

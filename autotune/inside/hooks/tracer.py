@@ -58,9 +58,9 @@ class Tracer:
         self._in_bulk = _reads_in_bulk(dataset)
         self._batch: Sequence[Any] = ()
         self.begin_epoch()
-        self._install()
+        self.install()
 
-    def _install(self) -> None:
+    def install(self) -> None:
         _DatasetKind.create_fetcher = self._traced_fetcher  # type: ignore[method-assign]
 
     def begin_epoch(self) -> None:
@@ -248,7 +248,7 @@ class WorkerStart:
 
     heartbeats: HeartbeatFile
     own_init: Callable[[int], None] | None
-    tracer: type[Tracer] = Tracer
+    tracer: Callable[..., Tracer] = Tracer
 
     def __call__(self, worker: int) -> None:
         heartbeat = start_heartbeat(self.heartbeats, worker)

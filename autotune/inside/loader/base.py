@@ -131,7 +131,7 @@ class Loader(ABC):
     def copy_with(self, settings: Settings) -> TorchLoader:
         return copy_with(self.template, settings)
 
-    def open(self, settings: Settings) -> None:
+    def open(self, settings: Settings, tracer: Callable[..., Tracer] = TrialTracer) -> None:
         """Use these settings from the next epoch on. The same settings keep the same workers."""
         if self._open is not None and settings == self.settings:
             return
@@ -140,7 +140,7 @@ class Loader(ABC):
         self._sizes_are_readable: bool | None = None
         self._heartbeats.instructions.starts = 0
         vars(self._open).update(
-            worker_init_fn=WorkerStart(self._heartbeats, self.template.worker_init_fn, TrialTracer),
+            worker_init_fn=WorkerStart(self._heartbeats, self.template.worker_init_fn, tracer),
             # Catch the workers here: a subclass's __iter__ may hide torch's iterator.
             _get_iterator=partial(self.workers.adopt, self._open._get_iterator),
         )

@@ -24,7 +24,7 @@ _MAX_NOTES_BYTES = 4 << 20  # a script may survive an error in every batch
 class GuestTracer(Tracer):
     """Torch's fetcher stays its own, since a StatefulDataLoader saves its state from that."""
 
-    def _install(self) -> None:
+    def install(self) -> None:
         if self._worker is not None:
             around(_DatasetKind, "create_fetcher", self._create_fetcher)
             around(Queue, "_on_queue_feeder_error", self._note_unsent)

@@ -1,0 +1,13 @@
+"""Telling a wait for storage from a wait for a CPU."""
+
+from pathlib import Path
+
+SCHEDULER_FILE = "/proc/thread-self/schedstat"
+
+
+def queued_s() -> float:
+    """Return how long this thread has waited for a CPU so far, or 0 where that is not known."""
+    try:
+        return int(Path(SCHEDULER_FILE).read_bytes().split()[1]) / 1e9
+    except OSError:
+        return 0.0

@@ -1,0 +1,1 @@
+"""Finding where the time of loading goes."""

@@ -1,0 +1,119 @@
+"""A short epoch under the profiler, and what it shows."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from autotune.inside import batches
+from autotune.inside.driver.costs import pinned
+from autotune.inside.driver.driver import Driver
+from autotune.inside.profiling.tally import Tally
+from autotune.inside.profiling.tracer import ProfilingTracer, Sent, read_reports, report_path
+from autotune.wire.heartbeat import Mode
+from autotune.wire.loading import LoadingProfile, PlaceCost, ProfileLoading, SampleTraits, Work
+
+_POLL_S = 0.005
+_REPEATS = 3  # the first pinning or copy also allocates
+
+
+def profile_loading(driver: Driver, request: ProfileLoading) -> LoadingProfile:
+    loader, heartbeats = driver.loader, driver.link.heartbeats
+    tracer = partial(ProfilingTracer, sample_s=request.sample_s)
+    loader.close()
+    report_path(heartbeats).unlink(missing_ok=True)
+    # Do not pin, so that this thread receives the batches, and can time that.
+    loader.open(request.settings.but(pin_memory=False), tracer)
+    loader.set_notes()
+    if not request.settings.num_workers:
+        tracer(heartbeats, None, loader.dataset)
+    batch, sizes, receipts_s = None, [], []
+    try:
+        for batch, size, receive_s in _batches(driver, request):  # noqa: B007  (the last is kept)
+            sizes.append(size)
+            receipts_s.append(receive_s)
+    finally:
+        loader.close()
+        driver.tracer.install()
+    mean_size = statistics.fmean(sizes) if sizes else request.settings.batch_size or 1
+    found = _from_reports(list(read_reports(heartbeats)), mean_size, loader.collates, receipts_s)
+    moves = _device_costs(driver, batch, sizes[-1], request) if sizes else ()
+    return replace(found, places=(*found.places, *moves))
+
+
+def _batches(driver: Driver, request: ProfileLoading) -> Iterator[tuple[Any, int, float]]:
+    """Yield each batch, its size, and the CPU time of getting it. No rank waits for another."""
+    loader, workers = driver.loader, request.settings.num_workers
+    deadline_s, is_open, count = time.perf_counter() + request.max_s, False, 0
+    loader.set_epoch(0)
+    if request.warm_whole:
+        loader.begin_timed_epoch(0, 0, None)
+        while loader.next():
+            pass
+    loader.begin_epoch(request.order, Mode.PROFILED)
+    while time.perf_counter() < deadline_s and count != request.order.batches:
+        progress = (one.progress for one in driver.link.heartbeats.processes()[bool(workers) :])
+        if not is_open and any(progress):
+            is_open, deadline_s = True, min(deadline_s, time.perf_counter() + request.profile_s)
+        if workers and not loader.workers.have_made(count, max(1, loader.busy_workers())):
+            time.sleep(_POLL_S)  # a batch may take longer than there is time
+            continue
+        cpu_s = time.thread_time()
+        if not (item := loader.next()):
+            return
+        count += 1
+        yield *item, time.thread_time() - cpu_s
+
+
+def _from_reports(
+    reports: list[Any], batch_samples: float, collates: bool, receipts_s: list[float]
+) -> LoadingProfile:
+    reading, collation, traits, sent_s = Tally(), Tally(), SampleTraits(), []
+    for report in reports:
+        match report:
+            case Sent(cpu_s):
+                sent_s.append(cpu_s)
+            case SampleTraits():
+                traits = report
+            case work, tally:
+                (reading if work is Work.READ else collation).merge(tally)
+    samples_per_read = 1 if collates else batch_samples
+    places = reading.costs(Work.READ, samples_per_read)
+    places += collation.costs(Work.COLLATE, batch_samples)
+    if sent_s and receipts_s:
+        # Leave out the first receipt, which also sets up the connection to a worker.
+        receive_s = statistics.fmean(receipts_s[1:] or receipts_s) / batch_samples
+        send_s = statistics.median(sent_s) / batch_samples
+        places.append(PlaceCost(Work.TRANSFER, send_s + receive_s, receive_s=receive_s))
+    traits = replace(traits, decoded_pixels=int(statistics.median(reading.decoded_pixels or [0])))
+    return LoadingProfile(tuple(places), round(reading.samples * samples_per_read), traits)
+
+
+def _fastest_s(action: Callable[[], object]) -> float:
+    times_s = []
+    for _ in range(_REPEATS):
+        started_s = time.perf_counter()
+        action()
+        times_s.append(time.perf_counter() - started_s)
+    return min(times_s)
+
+
+def _device_costs(
+    driver: Driver, batch: Any, samples: int, request: ProfileLoading
+) -> Iterator[PlaceCost]:
+    device = driver.device
+    if device.info().kind == "cpu":
+        return
+    if request.settings.pin_memory and (twin := pinned(batch)) is not None:
+        yield PlaceCost(Work.PIN, _fastest_s(partial(pinned, batch)) / samples)
+        batch = twin
+
+    def copy() -> None:
+        batches.to_device(batches.shallow_copy(batch), device.handle, channels_last=False)
+        device.synchronize()
+
+    device.synchronize()
+    yield PlaceCost(Work.COPY, 0.0, _fastest_s(copy) / samples)
+    device.release_pinned()

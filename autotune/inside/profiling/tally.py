@@ -1,0 +1,110 @@
+"""Adding up the samples of all readers, and taking out what the profiler itself cost."""
+
+import linecache
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from autotune.inside.profiling.places import Place, loop_line, with_lines
+from autotune.wire.loading import PlaceCost, Reopened, Work
+
+# What the profiler adds to each line or call. It is fitted, within these bounds.
+_USUAL_EVENT_S, _MAX_EVENT_S = 4e-7, 3e-6
+_MAX_SLOWDOWN = 30
+_TIGHT_EVENT_S = 3e-6  # a line that takes less does next to nothing by itself
+_MAIN_CALLEE_SHARE = 0.5
+_MIN_OPENS_PER_FILE, _MIN_OPENS_PER_SAMPLE = 8, 0.5
+_DECODER = re.compile(r"ImagingDecoder\.decode|imread|imdecode|(decode|read)_(image|jpeg|png|webp)")
+
+
+@dataclass
+class Spent:
+    cpu_s: float = 0.0
+    wait_s: float = 0.0
+    events: int = 0
+    by_callee_s: Counter[str] = field(default_factory=Counter)
+
+    def add(self, other: "Spent") -> None:
+        self.cpu_s += other.cpu_s
+        self.wait_s += other.wait_s
+        self.events += other.events
+        self.by_callee_s.update(other.by_callee_s)
+
+
+@dataclass
+class Tally:
+    """One kind of work, so far."""
+
+    samples: int = 0
+    plain_samples: int = 0
+    plain_cpu_s: float = 0.0
+    spent: defaultdict[Place, Spent] = field(default_factory=lambda: defaultdict(Spent))
+    opens: Counter[tuple[Place, str]] = field(default_factory=Counter)
+    decoded_pixels: list[int] = field(default_factory=list)
+
+    def add(self, place: Place, callee: str, cpu_s: float, wait_s: float, events: int) -> None:
+        spent = self.spent[place]
+        spent.cpu_s += cpu_s
+        spent.wait_s += wait_s
+        spent.events += events
+        spent.by_callee_s.update({callee: cpu_s + wait_s})
+
+    def merge(self, other: "Tally") -> None:
+        self.samples += other.samples
+        self.plain_samples += other.plain_samples
+        self.plain_cpu_s += other.plain_cpu_s
+        self.opens.update(other.opens)
+        self.decoded_pixels += other.decoded_pixels
+        for place, spent in other.spent.items():
+            self.spent[place].add(spent)
+
+    def _event_s(self) -> float:
+        events = sum(one.events for one in self.spent.values())
+        if not (self.plain_samples and events):
+            return _USUAL_EVENT_S
+        cpu_s = sum(one.cpu_s for one in self.spent.values())
+        added_s = cpu_s - self.plain_cpu_s * self.samples / self.plain_samples
+        return min(max(0.0, added_s / events), _MAX_EVENT_S)
+
+    def _groups(self) -> list[list[Place]]:
+        """Return each place alone, or with the rest of its tight loop, the costliest first."""
+        groups = defaultdict(list)
+        for place, spent in sorted(self.spent.items(), key=lambda item: -item[1].cpu_s):
+            is_tight = spent.cpu_s + spent.wait_s < _TIGHT_EVENT_S * spent.events
+            loop = loop_line(place) if is_tight else None
+            groups[place._replace(line=-loop) if loop else place].append(place)
+        return list(groups.values())
+
+    def costs(self, work: Work, samples_per_item: float) -> list[PlaceCost]:
+        found, event_s, samples = [], self._event_s(), self.samples * samples_per_item
+        for place, *others in self._groups() if samples else ():
+            spent = Spent()
+            for one in (place, *others):
+                spent.add(self.spent[one])
+            cpu_s = max(spent.cpu_s - event_s * spent.events, spent.cpu_s / _MAX_SLOWDOWN)
+            ((callee, callee_s),) = spent.by_callee_s.most_common(1)
+            is_main = callee and callee_s > _MAIN_CALLEE_SHARE * (spent.cpu_s + spent.wait_s)
+            decode_s = sum(s for name, s in spent.by_callee_s.items() if _DECODER.fullmatch(name))
+            cost = PlaceCost(
+                work,
+                cpu_s / samples,
+                spent.wait_s / samples,
+                location=f"{place.file}:{place.line}" if place.file else None,
+                source=linecache.getline(place.file, place.line).strip(),
+                transform=place.transform,
+                is_loop=bool(others),
+                callee=callee if is_main else None,
+                decode_s=decode_s / samples,
+                reopened=self._reopened(place),
+            )
+            found.append(cost)
+        return found
+
+    def _reopened(self, place: Place) -> Reopened | None:
+        """Return the file that this line, or a ``with`` around it, opens again and again."""
+        places = {place._replace(line=line) for line in {place.line, *with_lines(place)}}
+        opens = Counter({path: n for (where, path), n in self.opens.items() if where in places})
+        least = max(_MIN_OPENS_PER_FILE * len(opens), _MIN_OPENS_PER_SAMPLE * self.samples)
+        if not opens or opens.total() < least:
+            return None
+        return Reopened(*opens.most_common(1)[0], self.samples)
