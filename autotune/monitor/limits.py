@@ -43,7 +43,7 @@ def read_host(
 
 
 def _scheduler(environ: Mapping[str, str], root: Path) -> Scheduler | None:
-    if "SLURM_JOB_ID" in environ:
+    if "SLURM_JOB_ID" in environ or "SLURM_CPUS_PER_TASK" in environ:
         return "slurm"
     if "KUBERNETES_SERVICE_HOST" in environ:
         return "kubernetes"

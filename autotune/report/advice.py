@@ -53,7 +53,8 @@ def hotspots(record: Record, in_full: bool = False) -> list[HotspotRow]:
 
 def _surplus(record: Record) -> list[str]:
     """Return what the job holds at least twice as much of as it needs, and by a wide margin."""
-    assert record.needs is not None
+    if not (record.needs and record.needs.request):  # on one's own machine, nothing is held
+        return []
     cpus, held_bytes = record.machine.usable_cpus or 0, record.machine.host_bytes or 0
     has_cpus = cpus >= record.needs.cpus + max(record.needs.cpus, _SPARE_CPUS)
     has_memory = held_bytes >= record.needs.host_bytes + max(record.needs.host_bytes, _SPARE_BYTES)

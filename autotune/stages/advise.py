@@ -28,6 +28,7 @@ _MIN_READS = 3  # the first is left out, and one is timed plainly
 _MAX_BATCHES, _MAX_SAMPLES = 1000, 50_000
 _MAX_SPAWNED_WORKERS = 2
 _CROWDING_SHARE = 0.25  # of the CPUs: loading that takes more slows a step that runs on them
+_MEMORY_MARGIN = 1.25
 _NOT_CHECKED = "where the time of loading goes"
 
 
@@ -71,19 +72,26 @@ class Adviser:
         try:
             self._profile = context.runner.run(request).reply
         except TrialFailed as failed:
-            if failed.finding.is_about_a_sample and failed.finding.location:
-                return failed.finding  # a random sampler may not draw that sample again
             self._why_not = f"loading failed under the profiler, with {failed.finding.code}"
-            plain = RunEpoch(request.settings, 1, request.order, request.max_s, without_steps=True)
-            try:
-                context.runner.run(plain)
-                context.runner.restart(pick)
-            except TrialFailed as again:
-                return again.finding.but(epoch=None)
-            return None
+            return self._confirmed(failed.finding, request, pick)
         self._profiled_workers = request.settings.num_workers
         if not self._profile.samples:
             self._profile, self._why_not = None, "no sample was read in time"
+        return None
+
+    def _confirmed(
+        self, finding: Finding, request: ProfileLoading, pick: Settings
+    ) -> Finding | None:
+        if finding.code == "sample-error" and finding.location:
+            return finding  # it may be one that only some random augmentations meet
+        runner, order = self._context.runner, request.order
+        if finding.index is not None and self._context.setup.workload.can_replay:
+            order = Order(exactly=(finding.index,))
+        try:
+            runner.run(RunEpoch(request.settings, 1, order, request.max_s, without_steps=True))
+            runner.restart(pick)
+        except TrialFailed as again:
+            return again.finding.but(epoch=None)
         return None
 
     def _request(self, pick: Settings, spare_s: float) -> ProfileLoading | None:
@@ -121,11 +129,13 @@ class Adviser:
         if not (ceiling := space.model.ceiling_samples_per_s(pick)):
             return None
         enough = outlook.enough(is_fed, space.most_workers(pick))
+        if enough.cpus <= host.cpus and space.allows(enough.settings):
+            enough = outlook.enough(keeps_settings=True)  # the search could have, and knows better
         projected = (size for _, size in rehearsal.projected_host_bytes)
         host_bytes = max([rehearsal.peak.peak_bytes, *projected]) + enough.added_host_bytes
         found = Needs(
-            cpus=min(enough.cpus, math.ceil(host.cpus)) if is_fed else enough.cpus,
-            host_bytes=needs.whole_gib(host_bytes / HEADROOM),
+            cpus=enough.cpus,
+            host_bytes=needs.whole_gib(_MEMORY_MARGIN * host_bytes),
             shm_bytes=needs.whole_shm(max(enough.shm_bytes, rehearsal.peak.shm_bytes) / HEADROOM),
             num_workers=enough.settings.num_workers,
             samples_per_s=round(enough.samples_per_s, 1),

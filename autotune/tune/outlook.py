@@ -63,7 +63,8 @@ class Outlook:
             pin_s=scale * sum(one.cpu_s for one in places if one.work is Work.PIN),
         )
         samples = replace(self._probed.samples, wall_s=wall_s, cpu_s=cpu_s)
-        model = replace(self._probed, samples=samples, transfer=transfer)
+        is_measured = self._pick.num_workers > 0
+        model = replace(self._probed, samples=samples, transfer=transfer if is_measured else None)
         if 2 * _total_s(places) < _total_s(self._places):  # slow and crowded reads went with it
             samples = replace(samples, spread=min(samples.spread, _EVEN_SPREAD))
             return replace(model, samples=samples, deviations=(), slowdowns=())
@@ -86,12 +87,12 @@ class Outlook:
         rest = [one for one in self._places if one is not place]
         return max(self._samples_per_s, self._tied(self._with(rest, self._scale), self._pick))
 
-    def enough(self, is_fed: bool, most_workers: float = math.inf) -> Enough:
-        """``is_fed`` says that the chosen settings already keep the model busy."""
+    def enough(self, keeps_settings: bool, most_workers: float = math.inf) -> Enough:
+        """``keeps_settings`` asks only what the chosen settings need for their present rate."""
         model, pick = self._model, self._pick
         roomy = replace(model, cpus=_MAX_CPUS)
-        settings = pick if is_fed else self._fastest(roomy, most_workers)
-        wanted = _NEARLY * (model if is_fed else roomy).samples_per_s(settings)
+        settings = pick if keeps_settings else self._fastest(roomy, most_workers)
+        wanted = _NEARLY * (model if keeps_settings else roomy).samples_per_s(settings)
 
         def suffices(cpus: int) -> bool:
             return (

@@ -47,7 +47,8 @@ def test_the_planted_line_costs_most(name):
 
 class Slow(torch.nn.Module):
     def forward(self, image):
-        time.sleep(0.005)
+        time.sleep(0.003)
+        time.sleep(0.003)
         return image
 
 
@@ -66,7 +67,10 @@ def slow_function(image):
     ],
 )
 def test_a_member_of_a_compose_is_named(compose, name):
-    assert sampled(lambda _: compose(torch.zeros(3, 4, 4)), 6)[0].transform == name
+    top, tally = sampled(lambda _: compose(torch.zeros(3, 4, 4)), 6)
+
+    named = [one for one in tally.costs(Work.READ, 1) if one.transform == name]
+    assert top.transform == name and (len(named) == 1) == bool(name)
 
 
 @pytest.mark.parametrize("files", [1, 60])

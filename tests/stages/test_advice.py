@@ -20,6 +20,12 @@ STALLING = World(cores=16, cpu_s=0.0005, wait_s=0.002, stall_every=400, stall_s=
 FEW_WORKERS = {"num_workers": "1..12", "prefetch_factor": 2}
 
 
+def tune_under(scheduler, world, **options):
+    context = context_for(world, **options)
+    context.runner.host = replace(context.runner.host, scheduler=scheduler)
+    return profile(context)
+
+
 def test_the_rate_without_the_top_place_is_that_of_a_world_without_it():
     record = tune(STARVED)
     top, second, *_ = record.hotspots
@@ -58,10 +64,7 @@ def test_no_cpus_are_asked_for_where_the_shards_are_the_limit():
     [("slurm", "--cpus-per-task="), ("docker", "--shm-size="), ("kubernetes", "emptyDir")],
 )
 def test_needs_are_put_in_the_schedulers_words(scheduler, says):
-    context = context_for(STARVED)
-    context.runner.host = replace(context.runner.host, scheduler=scheduler)
-
-    record = profile(context)
+    record = tune_under(scheduler, STARVED)
 
     assert says in advice.needs(record) and str(record.needs.cpus) in record.needs.request
 
@@ -69,7 +72,7 @@ def test_needs_are_put_in_the_schedulers_words(scheduler, says):
 @pytest.mark.parametrize(("cores", "host_gib", "holds_more"), [(64, 256, True), (12, 8, False)])
 def test_a_fed_model_costs_no_profile_and_only_a_surplus_is_told(cores, host_gib, holds_more):
     seen = []
-    record = tune(World(cores=cores, host_bytes=host_gib * GIB), before=seen.append)
+    record = tune_under("slurm", World(cores=cores, host_bytes=host_gib * GIB), before=seen.append)
 
     assert not record.hotspots and not any(isinstance(one, ProfileLoading) for one in seen)
     assert "the loader needs no more work" in wording.bottleneck(record)

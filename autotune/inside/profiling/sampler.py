@@ -5,6 +5,7 @@ loop without calls, to the next line that calls something. So a sample that is d
 taken at the end of each of the user's lines.
 """
 
+import contextlib
 import os
 import sys
 import time
@@ -29,6 +30,14 @@ _EVENTS_PER_CALL = 2  # as it returns, too
 _NOTABLE_WAIT_S = 2e-5
 # Looking for large images is slow: do it in the first reads, after calls of so many intervals.
 _SEARCHED_READS, _LONG_CALL = 3, 2
+
+
+def _callee(frame: FrameType, event: str, function: Any) -> str:
+    """Name the function that has just run, unless it is the user's own."""
+    code = frame.f_code
+    if event in ("c_return", "c_exception"):
+        return str(function.__qualname__)
+    return "" if is_users_file(code.co_filename) else getattr(code, "co_qualname", code.co_name)
 
 
 class Sampler:
@@ -85,16 +94,12 @@ class Sampler:
         if wall_s - cpu_s > _NOTABLE_WAIT_S:  # a wait for a CPU is no cost of this place
             before_s, self._queued_s = self._queued_s, clocks.queued_s()
             wait_s = max(0.0, wall_s - cpu_s - (self._queued_s - before_s))
-        if stack := stack_of(frame.f_back if event == "call" else frame):
-            code = stack[-1].f_code
-            callee = getattr(code, "co_qualname", code.co_name)
-            if event in ("c_return", "c_exception"):
-                callee = getattr(function, "__qualname__", callee)
-            elif is_users_file(code.co_filename):
-                callee = ""
-            self._tally.add(place_of(stack, line), callee, cpu_s, wait_s, self._events)
-            if self._runs < _SEARCHED_READS and cpu_s > _LONG_CALL * self._interval_s:
-                self._pixels = max(self._pixels, largest_image_pixels(stack))
+        with contextlib.suppress(Exception):  # it would be raised in the user's read
+            if stack := stack_of(frame.f_back if event == "call" else frame):
+                callee = _callee(stack[-1], event, function)
+                self._tally.add(place_of(stack, line), callee, cpu_s, wait_s, self._events)
+                if self._runs < _SEARCHED_READS and cpu_s > _LONG_CALL * self._interval_s:
+                    self._pixels = max(self._pixels, largest_image_pixels(stack))
         self._restart_clocks()
 
     def _on_call(self, frame: FrameType, *_: Any) -> Any:

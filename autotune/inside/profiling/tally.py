@@ -24,6 +24,10 @@ class Spent:
     events: int = 0
     by_callee_s: Counter[str] = field(default_factory=Counter)
 
+    @property
+    def wall_s(self) -> float:
+        return self.cpu_s + self.wait_s
+
     def add(self, other: "Spent") -> None:
         self.cpu_s += other.cpu_s
         self.wait_s += other.wait_s
@@ -67,12 +71,12 @@ class Tally:
         return min(max(0.0, added_s / events), _MAX_EVENT_S)
 
     def _groups(self) -> list[list[Place]]:
-        """Return each place alone, or with the rest of its tight loop, the costliest first."""
-        groups = defaultdict(list)
-        for place, spent in sorted(self.spent.items(), key=lambda item: -item[1].cpu_s):
-            is_tight = spent.cpu_s + spent.wait_s < _TIGHT_EVENT_S * spent.events
+        """Group the lines of each transform and of each tight loop, the costliest first."""
+        groups: dict[object, list[Place]] = defaultdict(list)
+        for place, spent in sorted(self.spent.items(), key=lambda item: -item[1].wall_s):
+            is_tight = spent.wall_s < _TIGHT_EVENT_S * spent.events
             loop = loop_line(place) if is_tight else None
-            groups[place._replace(line=-loop) if loop else place].append(place)
+            groups[place.transform or ((place.file, loop) if loop else place)].append(place)
         return list(groups.values())
 
     def costs(self, work: Work, samples_per_item: float) -> list[PlaceCost]:
@@ -83,7 +87,7 @@ class Tally:
                 spent.add(self.spent[one])
             cpu_s = max(spent.cpu_s - event_s * spent.events, spent.cpu_s / _MAX_SLOWDOWN)
             ((callee, callee_s),) = spent.by_callee_s.most_common(1)
-            is_main = callee and callee_s > _MAIN_CALLEE_SHARE * (spent.cpu_s + spent.wait_s)
+            is_main = callee and callee_s > _MAIN_CALLEE_SHARE * spent.wall_s
             decode_s = sum(s for name, s in spent.by_callee_s.items() if _DECODER.fullmatch(name))
             cost = PlaceCost(
                 work,
@@ -92,7 +96,7 @@ class Tally:
                 location=f"{place.file}:{place.line}" if place.file else None,
                 source=linecache.getline(place.file, place.line).strip(),
                 transform=place.transform,
-                is_loop=bool(others),
+                is_loop=bool(others) and not place.transform,
                 callee=callee if is_main else None,
                 decode_s=decode_s / samples,
                 reopened=self._reopened(place),
