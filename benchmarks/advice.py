@@ -21,6 +21,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "tests" / "lab"))
+os.environ["OMP_NUM_THREADS"] = "1"  # a step that stands in for a GPU's has no thread pool
 
 import planted  # noqa: E402
 import steady  # noqa: E402
@@ -32,7 +33,7 @@ ENV = os.environ | {"PYTHONPATH": f"{ROOT / 'tests' / 'lab'}:{ROOT}"}
 READS = ["PythonLoop", "PythonCalls", "LibraryPython", "CCall", "Operator", "Sleep", "Storage"]
 READS += ["Transform", "LargeImage", "Stream"]
 MOVES = ["LargeSamples", "LongList"]  # these cost in collation and in the transfer together
-REFEREE_S = 4
+REFEREE_S = 2
 
 
 def profile(name, *options, model="planted:device", prefix=()):
@@ -57,24 +58,25 @@ def loading_s(dataset, collate):
         made = sum(1 for _ in islice(loader, batches)) + 2 * workers  # it had two more under way
         return (time.perf_counter() - wall_s) / made, (cpu_s() - before_s) / made
 
-    wall_s, alone_s = read(8, 0)
-    return read(24, 1)[1] + max(0.0, wall_s - alone_s)
+    wall_s, alone_s = read(4, 0)
+    return read(16, 1)[1] + max(0.0, wall_s - alone_s)
 
 
 def judge_planted(name):
     collate = "planted:slow_collate" if name == "Collation" else None
     record = profile(name, "--num-workers", "2", *["--collate", collate] * bool(collate))
     top, *_ = hotspots = record["hotspots"]
-    with_s = loading_s(getattr(planted, name)(), collate and planted.slow_collate)
-    truth = 1 - loading_s(getattr(planted, name)(planted=False), None) / with_s
+    whole, rest = getattr(planted, name)(), getattr(planted, name)(planted=False)
+    own = collate and planted.slow_collate
+    truth = statistics.median(1 - loading_s(rest, None) / loading_s(whole, own) for _ in range(3))
     file, _, line = (top["location"] or ":1").rpartition(":")
     is_right = file and "# planted" in Path(file).read_text().splitlines()[int(line) - 1]
     share, error = top["share"], "-"
     if name in MOVES:
         is_right, share = not file, sum(one["share"] for one in hotspots if not one["location"])
     else:
-        settings = record["dataloader"]
-        rate = steady.measure(f"planted:without_{name}", "planted:device", settings, REFEREE_S)
+        arguments = (f"planted:without_{name}", "planted:device", record["dataloader"], REFEREE_S)
+        rate = statistics.median(steady.measure(*arguments) for _ in range(3))
         error = f"{top['predicted_samples_per_s'] / rate - 1:+.0%}"
     cells = (name, top["label"], "yes" if is_right else "NO", f"{share:.0%}", f"{truth:.0%}", error)
     print("|", " | ".join(cells), "|", top["remedy"] or "", flush=True)
@@ -83,13 +85,18 @@ def judge_planted(name):
 def judge_cores():
     """A tune on one core should ask for two, and two should then feed the model."""
     core, model = min(os.sched_getaffinity(0)), "planted:slower_device"
+    dataset, before_s = planted.CCall(), time.thread_time()
+    for index in range(500):
+        dataset[index]
+    step_ms = 2 * (time.thread_time() - before_s) / 1.5  # for a sample: one and a half cores' work
+    ENV["PLANTED_STEP_MS"] = os.environ["PLANTED_STEP_MS"] = str(step_ms)
     record = profile("CCall", model=model, prefix=["taskset", "-c", str(core)])
     needs, measured = record["needs"], record["measured"]
     print(f"On one core: {measured['samples_per_s']} of {measured['ceiling_samples_per_s']}", needs)
     settings = record["dataloader"] | {"num_workers": needs["num_workers"], "prefetch_factor": 4}
     for cores in (2, 1):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
-        rate = steady.measure("planted:CCall", model, dict(settings), REFEREE_S)
+        rate = steady.measure("planted:CCall", model, dict(settings), 3 * REFEREE_S)
         print(f"The referee on {cores}: {rate:.0f} samples/s")
 
 

@@ -55,7 +55,7 @@ class Outlook:
     def _with(self, places: Sequence[PlaceCost], scale: float) -> CostModel:
         loading = [one for one in places if one.work in (Work.READ, Work.COLLATE)]
         cpu_s = max(_MIN_SAMPLE_S, scale * sum(one.cpu_s for one in loading))
-        wall_s = max(cpu_s, scale * sum(one.wall_s for one in loading) / self._slowdown)
+        wall_s = max(cpu_s, scale * sum(one.wall_s for one in loading))
         moving = [one for one in places if one.work is Work.TRANSFER]
         transfer = Transfer(
             send_s=scale * sum(one.cpu_s - one.receive_s for one in moving),
@@ -63,12 +63,11 @@ class Outlook:
             pin_s=scale * sum(one.cpu_s for one in places if one.work is Work.PIN),
         )
         samples = replace(self._probed.samples, wall_s=wall_s, cpu_s=cpu_s)
-        is_measured = self._pick.num_workers > 0
-        model = replace(self._probed, samples=samples, transfer=transfer if is_measured else None)
+        model = replace(self._probed, transfer=transfer if self._pick.num_workers else None)
         if 2 * _total_s(places) < _total_s(self._places):  # slow and crowded reads went with it
             samples = replace(samples, spread=min(samples.spread, _EVEN_SPREAD))
             return replace(model, samples=samples, deviations=(), slowdowns=())
-        return model
+        return replace(model, samples=replace(samples, wall_s=max(cpu_s, wall_s / self._slowdown)))
 
     def _tied(self, model: CostModel, settings: Settings) -> float:
         """Return the model's rate, less the time for each sample that it does not explain."""

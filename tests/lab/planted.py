@@ -31,11 +31,7 @@ def instant_device():
 
 
 def slower_device():
-    """Takes as long as one and a half cores need for ``CCall``."""
-    dataset, started_s = CCall(), time.thread_time()
-    for index in range(100):
-        dataset[index]
-    return StandIn(launch_ms=0.0, per_sample_ms=10 * (time.thread_time() - started_s) / 1.5)
+    return StandIn(launch_ms=0.0, per_sample_ms=float(os.environ["PLANTED_STEP_MS"]))
 
 
 def rest(index):

@@ -66,7 +66,8 @@ class Sampler:
             tally.plain_samples += samples
             self._plain_s += time.perf_counter() - started_s
             return result
-        own_trace, self._queued_s, self._pixels = sys.gettrace(), clocks.queued_s(), 0
+        own_trace, self._pixels = sys.gettrace(), 0
+        self._queued_s, self._sleeps = clocks.queued_s(), clocks.sleeps()
         self._restart_clocks()
         setstatprofile(self._sample, self._interval_s)
         sys.settrace(self._on_call)
@@ -87,19 +88,26 @@ class Sampler:
         self._events, self._cpu_s, self._wall_s = 0, time.thread_time(), time.perf_counter()
         self._due_s = self._wall_s + self._interval_s
 
+    def _asleep_s(self, absent_s: float) -> float:
+        """Leave out waits for a CPU, and time that a hypervisor took: no place is to blame."""
+        queued_s, sleeps = self._queued_s, self._sleeps
+        self._queued_s, self._sleeps = clocks.queued_s(), clocks.sleeps()
+        return max(0.0, absent_s - (self._queued_s - queued_s)) * (self._sleeps != sleeps)
+
     def _sample(self, frame: FrameType, event: str, function: Any, line: int = 0) -> None:
         if (wall_s := time.perf_counter() - self._wall_s) < self._interval_s:
             return  # pyinstrument counts the time of the last sample into its interval
-        cpu_s, wait_s = time.thread_time() - self._cpu_s, 0.0
-        if wall_s - cpu_s > _NOTABLE_WAIT_S:  # a wait for a CPU is no cost of this place
-            before_s, self._queued_s = self._queued_s, clocks.queued_s()
-            wait_s = max(0.0, wall_s - cpu_s - (self._queued_s - before_s))
+        cpu_s = time.thread_time() - self._cpu_s
+        wait_s = self._asleep_s(wall_s - cpu_s) if wall_s - cpu_s > _NOTABLE_WAIT_S else 0.0
         with contextlib.suppress(Exception):  # it would be raised in the user's read
             if stack := stack_of(frame.f_back if event == "call" else frame):
                 callee = _callee(stack[-1], event, function)
                 self._tally.add(place_of(stack, line), callee, cpu_s, wait_s, self._events)
                 if self._runs < _SEARCHED_READS and cpu_s > _LONG_CALL * self._interval_s:
                     self._pixels = max(self._pixels, largest_image_pixels(stack))
+        own_s = time.perf_counter() - self._wall_s - wall_s
+        if own_s - (time.thread_time() - self._cpu_s - cpu_s) > _NOTABLE_WAIT_S:
+            self._asleep_s(0.0)  # or this wait for a CPU would be taken off the next sleep
         self._restart_clocks()
 
     def _on_call(self, frame: FrameType, *_: Any) -> Any:
