@@ -14,7 +14,7 @@ _MAX_SOURCE_CHARACTERS = 70
 _SHRUNK = 4  # times fewer pixels: a JPEG can be decoded at half its width and height
 _LONG_LIST = 256
 _MIN_WIDE_BYTES = 16 << 10
-_STACKING = ("stack", "cat", "collate_tensor_fn")
+_STACKING = ("torch.stack", "torch.cat", "stack", "pad_sequence")
 
 
 def incurred(profile: LoadingProfile, settings: Settings) -> LoadingProfile:

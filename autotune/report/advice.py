@@ -39,6 +39,7 @@ def _outlook(hotspot: Hotspot, record: Record) -> str:
 
 def hotspots(record: Record, in_full: bool = False) -> list[HotspotRow]:
     large = [one for one in record.hotspots[:_SHOWN] if one.share >= _MIN_SHOWN_SHARE]
+    large += [one for one in record.hotspots[_SHOWN:] if one.remedy]
     return [
         HotspotRow(
             f"{one.share:.0%}",

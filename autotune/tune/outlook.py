@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from autotune.tune.cost_model import CostModel, Transfer
+from autotune.tune.pooling import BUSY_CPU_SHARE
 from autotune.tune.selection import cheapest_tie
 from autotune.tune.space import USUAL_WORKERS
 from autotune.wire.loading import PlaceCost, Work
@@ -15,6 +16,7 @@ from autotune.wire.settings import Settings
 _SCALES = [0.5 * 1.02**step for step in range(82)]
 _MIN_SAMPLE_S, _EVEN_SPREAD = 1e-6, 0.2
 _NEARLY = 0.97
+_NOTABLE_WAIT_SHARE = 0.2
 _MAX_CPUS = 1024
 _PREFETCH = (2, 4, 8)
 
@@ -41,6 +43,7 @@ class Outlook:
         places: Sequence[PlaceCost] = (),
         profiled_workers: int = 0,
     ) -> None:
+        model = _without_crowding(model, places)
         self._probed, self._pick, self._samples_per_s = model, pick, samples_per_s
         self._places, self._slowdown = places, model.slowdown(max(1, profiled_workers))
         self._scale, self._model = 1.0, model
@@ -117,6 +120,20 @@ class Outlook:
             for factor in _PREFETCH
         ]
         return cheapest_tie({one: math.log(model.samples_per_s(one)) for one in options}, 0.03)
+
+
+def _without_crowding(model: CostModel, places: Sequence[PlaceCost]) -> CostModel:
+    """Keep only the slowdowns that storage may have caused. More CPUs would end the others."""
+    cpu_share = model.samples.cpu_s / model.samples.wall_s
+    if places:
+        cpu_share = sum(one.cpu_s for one in places) / _total_s(places)
+    kept = (
+        (workers, slowdown)
+        for workers, slowdown in model.slowdowns
+        if 1 - cpu_share > _NOTABLE_WAIT_SHARE
+        and workers * cpu_share / slowdown < BUSY_CPU_SHARE * model.cpus
+    )
+    return replace(model, slowdowns=tuple(kept))
 
 
 def _total_s(places: Sequence[PlaceCost]) -> float:

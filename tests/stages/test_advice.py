@@ -11,7 +11,10 @@ from autotune.core.answers import TrialFailed
 from autotune.core.finding import Origin, make_finding
 from autotune.report import advice, wording
 from autotune.stages.profile import profile
-from autotune.wire.loading import ProfileLoading
+from autotune.tune.cost_model import CostModel
+from autotune.tune.outlook import Outlook
+from autotune.wire.loading import PlaceCost, ProfileLoading, Work
+from autotune.wire.replies import SampleCosts, StepCost
 from autotune.wire.requests import RunEpoch
 from autotune.wire.settings import Settings
 
@@ -50,6 +53,21 @@ def test_the_cpus_that_it_asks_for_feed_the_model_and_far_fewer_do_not(cpu_s):
         replace(world, cores=math.floor(0.7 * needs.cpus)).samples_per_s(settings) < 0.8 * ceiling
     )
     assert world.needed_bytes(settings) <= needs.host_bytes <= 2 * world.needed_bytes(settings)
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_reads_that_slow_down_among_workers_blame_storage_only_if_they_wait(waits):
+    cpu_s, pick = 0.0002 if waits else 0.005, Settings(32).but(num_workers=2)
+    samples, steps = (
+        SampleCosts(100, 0.005, cpu_s, 0.2, 0, None, 1000, 2),
+        (StepCost(32, 0.016, 0),),
+    )
+    model = CostModel(samples, steps, 2, 100_000, slowdowns=((2, 1.3), (4, 2.6)))
+    places = [PlaceCost(Work.READ, cpu_s, 0.005 - cpu_s)]
+
+    enough = Outlook(model, pick, 320, places, 2).enough(keeps_settings=False)
+
+    assert enough.cpus <= 2 if waits else 10 <= enough.cpus <= 15 and enough.samples_per_s > 1700
 
 
 def test_no_cpus_are_asked_for_where_the_shards_are_the_limit():

@@ -36,7 +36,7 @@ def _callee(frame: FrameType, event: str, function: Any) -> str:
     """Name the function that has just run, unless it is the user's own."""
     code = frame.f_code
     if event in ("c_return", "c_exception"):
-        return str(function.__qualname__)
+        return str(function.__qualname__).replace("_VariableFunctionsClass", "torch")
     return "" if is_users_file(code.co_filename) else getattr(code, "co_qualname", code.co_name)
 
 
