@@ -44,7 +44,7 @@ _STEP_SHARE = 0.3
 _THINNED_BATCH_S, _WORTH_THINNING = 0.3, 0.5
 _LONG_EPOCH_READS = 2  # times those of a short one, since copies take time from reading
 _STEP_CODES = ("last-batch", "non-finite")
-_CACHE_FILLING_S, _SETTLING_S = 40.0, 12.0
+_CACHE_FILLING_S, _SETTLING_S = 90.0, 12.0
 _WHOLE_STREAM_S, _SUSPECT_STREAM_S = 1.5, 30.0  # to read it without workers
 
 
