@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -23,7 +24,7 @@ ENV = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
 RUN = [sys.executable, "-m", "autotune", "run"]
 # The step computes for a fifth of its time, as a host that launches kernels does, and then waits.
 SCRIPT = """
-import contextlib, sys, time, torch
+import contextlib, statistics, sys, time, torch
 from torch.utils.data import DataLoader, TensorDataset
 
 step_s, run_s, is_traced = float(sys.argv[1]), float(sys.argv[2]), len(sys.argv) > 3
@@ -46,7 +47,8 @@ while not times or times[-1] - times[0] < run_s:
         times.append(time.perf_counter())
         if times[-1] - times[0] >= run_s:
             break
-open("rate", "w").write(str((len(times) - 1) / (times[-1] - times[0])))
+steps_s = [end - start for start, end in zip(times, times[1:])]
+open("steps", "w").write(str([statistics.fmean(steps_s), statistics.median(steps_s)]))
 """
 
 
@@ -58,7 +60,7 @@ def helpers(root):
 
 
 def paced(kind, step_s, seconds):
-    """Return the steps a second, and the memory and CPU share of whatever watches them."""
+    """Return the mean and median step, and the memory and CPU share of whatever watches them."""
     arguments = [str(step_s), str(seconds)]
     peer = [str(Path(sys.executable).with_name("traceml")), "run", "train.py", "--args"]
     command = {
@@ -77,7 +79,7 @@ def paced(kind, step_s, seconds):
             cpu_s = sum(sum(one.cpu_times()[:2]) for one in watchers) - before_s
             sizes = [one.memory_full_info() for one in watchers]
         held = (sum(one.pss for one in sizes) >> 20, sum(one.rss for one in sizes) >> 20)
-        return float(Path(folder, "rate").read_text()), held, 2 * cpu_s / seconds
+        return json.loads(Path(folder, "steps").read_text()), held, 2 * cpu_s / seconds
 
 
 def overhead(args):
@@ -87,10 +89,11 @@ def overhead(args):
         for number in range(args.pairs):
             order = kinds[:: -1 if number % 2 else 1]
             rounds.append({kind: paced(kind, step_ms / 1000, args.seconds) for kind in order})
-        for kind in kinds[1:]:
-            costs = [one["alone"][0] / one[kind][0] - 1 for one in rounds]
+        # The mean is what a run pays. The median resists a machine's stalls, and hides ours too.
+        for kind, (at, name) in product(kinds[1:], enumerate(["mean", "median"])):
+            costs = [one[kind][0][at] / one["alone"][0][at] - 1 for one in rounds]
             each = ", ".join(f"{cost:+.2%}" for cost in costs)
-            print(f"{step_ms:g} ms, {kind}: {statistics.fmean(costs):+.2%} ({each})", flush=True)
+            print(f"{step_ms:g} ms, {kind}, {name} step: {statistics.fmean(costs):+.2%} ({each})")
         _, (pss_mib, rss_mib), cpu_share = rounds[-1]["dltune"]
         print(f"  dltune's processes: PSS {pss_mib} MiB, RSS {rss_mib} MiB, CPU {cpu_share:.1%}")
 
