@@ -1,5 +1,6 @@
 """Where the time of loading goes, in real processes. benchmarks/advice.py judges the shares."""
 
+import gc
 import sys
 import time
 from functools import partial
@@ -43,6 +44,28 @@ def test_the_planted_line_costs_most(name):
     assert source_at(top.location).endswith("# planted")
     assert (top.wait_s > top.cpu_s, top.is_loop) == (name == "Sleep", name == "PythonLoop")
     assert sys.gettrace() is None and sys.getprofile() is None
+
+
+def test_pythons_own_full_collection_is_charged_to_no_line():
+    kept, collected, thresholds = [], [], gc.get_threshold()
+
+    def read():
+        gc.callbacks.append(lambda _, info: collected.append(info["generation"]))
+        kept.extend([] for _ in range(len(gc.get_objects())))  # enough to make one due
+        gc.callbacks.pop()
+
+    Sampler(1.0).run(read, 1)
+
+    assert collected and 2 not in collected
+    assert gc.get_threshold() == thresholds
+
+
+def test_a_collection_that_a_read_asks_for_is_its_cost():
+    def read(index):
+        gc.collect()
+        return planted.rest(index)
+
+    assert sampled(read, 3)[0].source == "gc.collect()"
 
 
 class Slow(torch.nn.Module):

@@ -10,6 +10,7 @@ from typing import Any
 from autotune.inside import batches
 from autotune.inside.driver.costs import pinned
 from autotune.inside.driver.driver import Driver
+from autotune.inside.profiling.sampler import full_collections_put_off
 from autotune.inside.profiling.tally import Tally
 from autotune.inside.profiling.tracer import ProfilingTracer, Sent, read_reports, report_path
 from autotune.wire.heartbeat import Mode
@@ -19,6 +20,7 @@ _POLL_S = 0.005
 _REPEATS = 3  # the first pinning or copy also allocates
 
 
+@full_collections_put_off()
 def profile_loading(driver: Driver, request: ProfileLoading) -> LoadingProfile:
     loader, heartbeats = driver.loader, driver.link.heartbeats
     tracer = partial(ProfilingTracer, sample_s=request.sample_s)

@@ -6,10 +6,11 @@ taken at the end of each of the user's lines.
 """
 
 import contextlib
+import gc
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -30,6 +31,18 @@ _EVENTS_PER_CALL = 2  # as it returns, too
 _NOTABLE_WAIT_S = 2e-5
 # Looking for large images is slow: do it in the first reads, after calls of so many intervals.
 _SEARCHED_READS, _LONG_CALL = 3, 2
+_NEVER = 2**31 - 1
+
+
+@contextlib.contextmanager
+def full_collections_put_off() -> Iterator[None]:
+    """Python makes one rarely, on any line, and it can take as long as hundreds of reads."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], _NEVER)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _callee(frame: FrameType, event: str, function: Any) -> str:
@@ -57,6 +70,7 @@ class Sampler:
         tally, self._tally = self._tally, Tally()
         return tally
 
+    @full_collections_put_off()
     def run(self, work: Callable[[], ResultT], samples: int) -> ResultT:
         started_s, tally = time.perf_counter(), self._tally
         if self._profiled_s > _PROFILED_TO_PLAIN * self._plain_s:

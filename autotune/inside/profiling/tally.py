@@ -9,8 +9,8 @@ from autotune.inside.profiling.places import Place, loop_line, with_lines
 from autotune.wire.loading import PlaceCost, Reopened, Work
 
 # What the profiler adds to each line or call. It is fitted, within these bounds.
-_USUAL_EVENT_S, _MAX_EVENT_S = 4e-7, 3e-6
-_MAX_SLOWDOWN = 30
+_USUAL_EVENT_S, _MAX_EVENT_S = 4e-7, 1e-5
+_MAX_SLOWDOWN = 100
 _TIGHT_EVENT_S = 3e-6  # a line that takes less does next to nothing by itself
 _MAIN_CALLEE_SHARE = 0.5
 _MIN_OPENS_PER_FILE, _MIN_OPENS_PER_SAMPLE = 8, 0.5
