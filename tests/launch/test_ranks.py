@@ -155,7 +155,9 @@ def start_node(tmp_path, private_network):
         def start(node, *arguments):
             (folder := tmp_path / f"node{node}").mkdir()
             place = ("--nnodes", 2, "--node-rank", node, "--rdzv-endpoint", "127.0.0.1:29450")
-            run = Run(folder, *arguments, *place, "--json", prefix=private_network, env=LOOPBACK)
+            arguments = (*arguments, *place, "--json")
+            env = LOOPBACK | {"NODE_RANK": str(node)}
+            run = Run(folder, *arguments, prefix=private_network, env=env)
             stack.callback(run.process.kill)
             return run
 
@@ -175,6 +177,28 @@ def test_two_nodes_agree_on_one_result(tmp_path, start_node):
     assert first.record["coverage"]["samples_read"] == 1024
     assert (tmp_path / "node0" / "dltune.yaml").exists()
     assert not list((tmp_path / "node1").iterdir())
+
+
+def test_two_nodes_say_where_the_time_of_loading_goes(start_node):
+    job = ("profile", "planted:Sleep", "--model", "planted:device", "--batch-size", 32)
+    nodes = [start_node(node, *job, "--num-workers", 1) for node in (0, 1)]
+
+    for result in [node.finish() for node in nodes]:
+        assert result.status == 0, result
+        assert source_at(result.record["hotspots"][0]["location"]).endswith("# planted")
+
+
+def test_a_script_on_two_nodes_goes_round_its_own_epochs(tmp_path, start_node):
+    torchrun, script = Path(sys.executable).with_name("torchrun"), ROOT / "tests/scripts/plain.py"
+    place = "--nnodes 2 --node-rank $NODE_RANK --master-addr 127.0.0.1 --master-port 29451"
+    job = {"command": ["sh", "-c", f"exec '{torchrun}' {place} '{script}'"]}
+    config = tmp_path / "dltune.yaml"
+    config.write_text(json.dumps({"dataloader": {"num_workers": 1}, "job": job}))
+    nodes = [start_node(node, "check", config) for node in (0, 1)]
+
+    for result in [node.finish() for node in nodes]:
+        assert result.status == 0, result
+        assert result.record["coverage"]["script_epochs"] >= 2
 
 
 def test_a_fault_on_the_second_node_ends_both_with_its_rank(start_node):

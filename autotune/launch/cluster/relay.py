@@ -3,12 +3,15 @@
 import contextlib
 import dataclasses
 import enum
+import importlib
 import io
 import pickle
+import pkgutil
 import sys
 from pathlib import Path
 from typing import Any
 
+from autotune import wire
 from autotune.core.errors import UsageError
 from autotune.core.job import Job
 from autotune.launch.process_tree import ProcessTree
@@ -17,6 +20,10 @@ from autotune.wire.messages import Joined, NodeMessage, NodeTrouble, Rendezvous
 _DEFAULT_JOIN_S = 120.0
 _POLL_S = 0.05
 _FLUSH_S = 15.0
+
+# A message may import nothing, and a node that runs no stages would not know all of their requests.
+for _module in pkgutil.iter_modules(wire.__path__, f"{wire.__name__}."):
+    importlib.import_module(_module.name)
 
 
 class NodeLost(UsageError):
