@@ -26,7 +26,7 @@ class TreeMemory:
         self._root_pid, self._helper_pids, self._limit_bytes = root_pid, helper_pids, limit_bytes
         self._library_bytes = 0
         self._heaps: dict[int, int] = {}
-        self._next_exact_at = 0.0
+        self._next_exact_at = self._next_shm_at = 0.0
         self._first_heaps: dict[int, int] = {}
         self._helper_heaps: dict[int, tuple[int, int]] = {}  # the first and the latest
         # Where shared pages would count once in each process, go by what was free at the start.
@@ -105,11 +105,20 @@ class TreeMemory:
         heaps = {pid: heap for pid, (heap, _) in cheap.items() if heap}
         return cheap, {pid: n - self._heaps.get(pid, min(n, inherited)) for pid, n in heaps.items()}
 
+    def _read_shm(self) -> None:
+        """Exact readings can be minutes apart, which is enough to fill a small /dev/shm."""
+        started, pids = time.monotonic(), tree_pids(self._root_pid)
+        shm_bytes = _shm_bytes(pids, [procfs.descriptors(pid)[1] for pid in pids])
+        self.latest = replace(self.latest, shm_bytes=shm_bytes)
+        self._next_shm_at = started + (time.monotonic() - started) / _EXACT_CPU_SHARE
+
     def estimate(self, processes: Sequence[ProcessState]) -> Usage:
         """Return the last exact reading, brought up to date by cheap ones."""
         trainers, workers = _pids_by_role(processes)
         if time.monotonic() >= self._next_exact_at or not self._heaps.keys() >= set(trainers):
             self.read(processes)
+        elif time.monotonic() >= self._next_shm_at:
+            self._read_shm()
         cheap, growth = self._growth(processes)
         return replace(
             self.latest,
