@@ -54,7 +54,7 @@ class KeepsALittleAndStalls(KeepsALittle):
 
     def forward(self, inputs):
         if len(self.kept) == 14:
-            time.sleep(0.4)
+            time.sleep(1.2)
         if len(self.kept) == 22:
             self.buffer = None
         return super().forward(inputs)

@@ -1,7 +1,9 @@
 """One epoch of a rehearsal: chosen batches, steps on some of them, and pauses to read memory."""
 
 import math
+import statistics
 import time
+from collections import deque
 from typing import Any
 
 from autotune.inside.batches import shallow_copy
@@ -14,8 +16,8 @@ from autotune.wire.requests import RunEpoch
 
 _SLOW_STEP_S = 0.3
 _FINISHING_OVERRUN = 1.25
-# Steps may take this long in the briefest epoch, so that one held-up step does not end them.
-_MIN_STEPS_S = 1.0
+_MIN_STEPS_S = 1.0  # that usual steps may take, even in the briefest epoch
+_RECENT_STEPS = 9
 
 
 class Epoch:
@@ -28,6 +30,7 @@ class Epoch:
         self._step_s = self._wait_s = self._paused_s = 0.0
         self._stopped = self._stepped_short_batch = self._paused_at_end = False
         self._doubt: NonFinite | None = None
+        self._recent_steps_s: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._started = time.perf_counter()
 
     def run(self) -> Steps[EpochReport]:
@@ -69,7 +72,8 @@ class Epoch:
         if (wants_step or any_unproven) and not any_skipped:
             started, is_real = time.perf_counter(), driver.has_real_steps
             yield from self._watched_step(batch, samples, any_unproven)
-            self._step_s += time.perf_counter() - started
+            self._recent_steps_s.append(time.perf_counter() - started)
+            self._step_s += self._recent_steps_s[-1]
             self._steps += is_real
             self._stepped_short_batch |= is_short
         pause_is_due, is_late = driver.ranks.any(self._pause_is_due(), self._is_out_of_time())
@@ -150,9 +154,16 @@ class Epoch:
             return True
         if self._driver.few_steps:  # keep them for unusual batches
             return False
-        step_s, share = self._step_s + self._driver.last_step_s, self._request.step_share
-        allowed_s = share and max(share * self._elapsed_s(), _MIN_STEPS_S * self._batch_share())
-        return not self._stopped and step_s < allowed_s
+        return not self._stopped and self._has_time_for_a_step()
+
+    def _has_time_for_a_step(self) -> bool:
+        last_s, share = self._driver.last_step_s, self._request.step_share
+        if not share:
+            return False
+        # Count usual steps, or one that a busy host held up would leave too few to show a leak.
+        usual_s = statistics.median_low(self._recent_steps_s or [last_s])
+        is_within_least = usual_s * (self._steps + 1) < _MIN_STEPS_S * self._batch_share()
+        return is_within_least or self._step_s + last_s < share * self._elapsed_s()
 
     def _batch_share(self) -> float:
         return self._batches / self._total_batches if self._total_batches else 0.0
