@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from autotune.core.placeholders import LOADER_KNOBS
 from autotune.core.record import Record
 from autotune.core.schema import validate
 from autotune.core.units import parse_share
+from autotune.launch import live
 from autotune.launch.cluster.follower import Follower
 from autotune.launch.cluster.rendezvous import placed
 from autotune.launch.command import first_settings, require_usable_command, with_expected_ranks
@@ -29,7 +31,7 @@ _Stages = Callable[[Context], Record]
 
 
 def profile(
-    target: str | None = None,
+    target: Any = None,
     *,
     config: str | os.PathLike[str] | None = None,
     output: str | os.PathLike[str] | None = "dltune.yaml",
@@ -39,10 +41,12 @@ def profile(
     """Tune ``target`` as `dltune profile` does, and return the record.
 
     ``options`` are the keys of a file's ``job`` block. With ``output=None`` nothing is written.
+    ``target``, ``model``, ``step``, ``collate`` and ``transform`` take names or live objects.
     Bad input raises ``UsageError``; every other outcome is in the record's ``status``.
     """
-    job = profile_job(Path(config) if config else None, {"target": target, **options})
-    return run_profile(job, Path(output) if output else None, resume, lambda event: None)
+    options, objects = live.split({"target": target, **options}, sys._getframe(1).f_locals)
+    job = profile_job(Path(config) if config else None, options)
+    return run_profile(job, Path(output) if output else None, resume, lambda event: None, objects)
 
 
 def check(
@@ -57,11 +61,13 @@ def check(
 
     This runs the code that the file names. ``options`` override keys of its ``job`` block.
     """
-    return run_check(Path(path), options, full, max_slowdown, strict, lambda event: None)
+    options, objects = live.split(options, sys._getframe(1).f_locals)
+    return run_check(Path(path), options, full, max_slowdown, strict, lambda event: None, objects)
 
 
 def profile_job(config: Path | None, options: Mapping[str, Any]) -> Job:
-    return _runnable((load(config).job if config else Job()).with_options(options))
+    job = (load(config).job if config else Job()).with_options(options)
+    return _runnable(job.model_copy(update={"assumed": None}))  # the data may have changed
 
 
 def _runnable(job: Job) -> Job:
@@ -75,7 +81,13 @@ def _runnable(job: Job) -> Job:
     return placed(with_expected_ranks(job), os.environ)
 
 
-def run_profile(job: Job, output: Path | None, resume: bool, listener: Listener) -> Record:
+def run_profile(
+    job: Job,
+    output: Path | None,
+    resume: bool,
+    listener: Listener,
+    objects: live.Objects | None = None,
+) -> Record:
     if job.node_rank:
         return Follower(job).follow()
     outputs = Outputs(output) if output else None
@@ -88,7 +100,7 @@ def run_profile(job: Job, output: Path | None, resume: bool, listener: Listener)
 
         return profile.profile(context, journal, resume)
 
-    record = _run(job, first_settings(job), Budget(job.budget), listener, run_stages)
+    record = _run(job, first_settings(job), Budget(job.budget), listener, run_stages, objects)
     if outputs:
         outputs.save(record)
     return record
@@ -101,6 +113,7 @@ def run_check(
     max_slowdown: str | float | None,
     strict: bool,
     listener: Listener,
+    objects: live.Objects | None = None,
 ) -> Record:
     # Import this only now. It imports NumPy, and `apply_env` must be able to come before that.
     from autotune.stages.check import Gate, check_settings
@@ -128,13 +141,21 @@ def run_check(
     budget = Budget(job.budget, math.inf if full else DEFAULT_BUDGET_S)
     first = first_settings(job).but(**stated_settings(config)).with_env(config.env)
     stages = partial(check_settings, config=config, gate=gate)
-    return _run(job, first, budget, listener, stages)
+    return _run(job, first, budget, listener, stages, objects)
 
 
-def _run(job: Job, first: Settings, budget: Budget, listener: Listener, stages: _Stages) -> Record:
-    runner = ProcessRunner(job, first, budget.tick)
-    context = Context(runner, budget, Log(listener), Setup(job, runner.host))
-    return runner.supervise(lambda: stages(context))
+def _run(
+    job: Job,
+    first: Settings,
+    budget: Budget,
+    listener: Listener,
+    stages: _Stages,
+    objects: live.Objects | None,
+) -> Record:
+    with live.stored(job, objects or {}) as live_objects:
+        runner = ProcessRunner(job, first, budget.tick, live_objects)
+        context = Context(runner, budget, Log(listener), Setup(job, runner.host))
+        return runner.supervise(lambda: stages(context))
 
 
 def _with_loader_options(config: Config, job: Job, options: Mapping[str, Any]) -> Config:

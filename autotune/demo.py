@@ -6,6 +6,7 @@ Like a user's own module, this is imported only inside trials.
 """
 
 import os
+import time
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch.utils.data import Dataset
 CLASSES = 10
 _WIDTH, _HEIGHT = 500, 375
 _DISTINCT_FILES = 256
+_WAIT_S, _LEAKED_BYTES = 0.02, 128 << 10
 
 
 def _cache_folder() -> Path:
@@ -51,6 +53,22 @@ class Photos(Dataset[tuple[torch.Tensor, int]]):
             crop = photo.resize((self.side, self.side), box=(left, 0, left + _HEIGHT, _HEIGHT))
         pixels = np.asarray(crop, np.float32).transpose(2, 0, 1) / 255
         return torch.from_numpy(pixels), index % CLASSES
+
+
+class PhotosOnAShare(Photos):
+    """Has two everyday troubles, both simulated: each read waits, and each leaves a buffer behind.
+
+    Workers hide the wait. If they also persist, the buffers end the run in a later epoch.
+    """
+
+    def __init__(self, length: int = 2048, side: int = 64, root: str | None = None) -> None:
+        super().__init__(length, side, root)
+        self.buffers: list[bytes] = []
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        time.sleep(_WAIT_S)
+        self.buffers.append(bytes([1]) * _LEAKED_BYTES)
+        return super().__getitem__(index)
 
 
 class SmallCnn(nn.Sequential):

@@ -1,8 +1,8 @@
-# The built-in JPEG dataset with a torchvision model. Nothing is downloaded.
+# Photos on a slow share, read by code that leaks, and a torchvision model. Nothing is downloaded.
 job:
-  target: autotune.demo:Photos
-  args: {side: 64}
+  target: autotune.demo:PhotosOnAShare
+  args: {side: 32}
   model: shufflenet_v2_x0_5
-  model_args: {num_classes: 10}
-  batch_size: 16..64
-  budget: 70s
+  batch_size: 32
+  max_memory: 4GiB
+  epochs: 90

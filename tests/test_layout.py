@@ -9,7 +9,7 @@ from running import ROOT, dltune
 PACKAGE = ROOT / "autotune"
 # Each may import only from later layers, so peers never import each other.
 LAYERS = [
-    ["__init__", "__main__", "demo"],
+    ["__init__", "__main__", "demo", "presets"],
     ["cli"],
     ["api", "real_run"],
     ["stages", "launch", "report"],
@@ -17,6 +17,7 @@ LAYERS = [
     ["core"],
     ["wire"],
 ]
+INSIDE_MAY_IMPORT = ["inside", "presets", "frameworks", "core", "wire"]
 TRAINING_LIBRARIES = {"torch", "torchvision", "torchdata", "timm", "transformers", "lightning"}
 
 
@@ -32,7 +33,7 @@ def may_import(path):
     part, *deeper = path.relative_to(PACKAGE).with_suffix("").parts
     if part == "inside":
         is_hook = deeper[0] == "hooks"
-        return ["inside.hooks", "wire"] if is_hook else ["inside", "frameworks", "core", "wire"]
+        return ["inside.hooks", "wire"] if is_hook else INSIDE_MAY_IMPORT
     layer = next(n for n, peers in enumerate(LAYERS) if part in peers)
     return [part, "__version__", *(name for peers in LAYERS[layer + 1 :] for name in peers)]
 
@@ -44,7 +45,7 @@ def is_allowed(path, name):
         return any(f"{inner}.".startswith(f"{allowed}.") for allowed in may_import(path))
     if part == "wire":
         return package in sys.stdlib_module_names
-    return package not in TRAINING_LIBRARIES or part in ("inside", "demo.py")
+    return package not in TRAINING_LIBRARIES or part in ("inside", "demo.py", "presets.py")
 
 
 def test_imports_run_one_way():

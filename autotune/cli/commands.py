@@ -11,7 +11,7 @@ from rich.console import Console
 from typer import Argument, Option
 
 from autotune import __version__, api, real_run
-from autotune.cli.options import job_keys, with_job_options
+from autotune.cli.options import Command, Group, job_keys, with_job_options
 from autotune.core.config import Config, load
 from autotune.core.errors import UsageError
 from autotune.core.job import Job
@@ -28,6 +28,7 @@ from autotune.stages.watch.incidents import OnStall
 
 DEFAULT_CONFIG, DEFAULT_REPORT = Path("dltune.yaml"), Path("dltune.html")
 app = typer.Typer(
+    cls=Group,
     help="Find the fastest PyTorch DataLoader settings that survive a long run.",
     context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
@@ -54,7 +55,7 @@ def _top_level(
         raise typer.Exit(0 if version else 2)
 
 
-@app.command()
+@app.command(cls=Command)
 @with_job_options
 def profile(
     context: typer.Context,
@@ -75,7 +76,7 @@ def profile(
     _finish(record, as_json, output, [] if job.node_rank else written)
 
 
-@app.command()
+@app.command(cls=Command)
 @with_job_options
 def check(
     context: typer.Context,
@@ -97,7 +98,7 @@ def check(
     _finish(record, as_json, config, [])
 
 
-@app.command()
+@app.command(cls=Command)
 def run(
     context: typer.Context,
     config: Annotated[
@@ -131,7 +132,7 @@ def run(
     raise typer.Exit(exit_as(real_run.run(request, partial(print_news, console(stderr=True)))))
 
 
-@app.command()
+@app.command(cls=Command)
 def diagnose(
     pid: Annotated[int, Argument(help="The training script, or its launcher.")],
     hang_timeout: HangTimeout = None,
@@ -142,9 +143,9 @@ def diagnose(
     _finish(examine(pid, max_s or DEFAULT_WATCH_S), as_json, DEFAULT_CONFIG, [])
 
 
-@app.command()
+@app.command(cls=Command)
 def export(
-    format_name: Annotated[str, Option("--format", help="python, args, env, hf or lightning.")],
+    format_name: Annotated[str, Option("--format", help=", ".join(exports.FORMATS))],
     config: Annotated[Path, Argument(help="The settings to export.")] = DEFAULT_CONFIG,
     renames: Annotated[
         list[str] | None,
@@ -158,7 +159,7 @@ def export(
     sys.stdout.write(exported.text)
 
 
-@app.command()
+@app.command(cls=Command)
 def report(
     record: Annotated[Path, Argument(help="A saved run.")] = Path("dltune.json"),
     output: Annotated[Path, Option("--output", "-o", help="A .html or .md file.")] = DEFAULT_REPORT,

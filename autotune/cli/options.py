@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, TypeVar
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from autotune.core.errors import UsageError
 from autotune.core.yaml_text import Document, typed
 
 CommandT = TypeVar("CommandT", bound=Callable[..., None])
 _CODE, _STEP, _KNOBS, _RUN = "Your code", "The real run's step", "Knobs", "The planned run"
+_SWITCHES = "Knobs that are on or off"
 _SCRIPT, _RANKS = "Scripts, given after --", "Several GPUs and nodes, as in torchrun"
 
 
@@ -33,6 +35,7 @@ _JOB_OPTIONS = dict(
         _option("--model-arg", "KEY=VALUE", _CODE, "An argument for the model.", list[str]),
         _option("--step", "MODULE:FN", _CODE, "step(model, batch), returning the loss."),
         _option("--collate", "MODULE:FN", _CODE, "The collate function."),
+        _option("--transform", "MODULE:FN", _CODE, "For the dataset's transform argument."),
         _option("--device", "NAME", _STEP, "cuda, cuda:1, cpu... Default: the best present."),
         _option("--precision", "NAME", _STEP, "fp32 (default), tf32, bf16 or fp16."),
         _option("--optimizer", "NAME", _STEP, "adamw (default), adam or sgd."),
@@ -41,11 +44,11 @@ _JOB_OPTIONS = dict(
         _option("--batch-size", "N", _KNOBS, "64 fixes it, 16,32 lists, 16..256 bounds."),
         _option("--num-workers", "N", _KNOBS, "Likewise. Left out, a knob is searched."),
         _option("--prefetch-factor", "N", _KNOBS, "Likewise."),
-        _switch("pin-memory", _KNOBS, "Fix pinning."),
-        _switch("persistent-workers", _KNOBS, "Fix persistence."),
-        _switch("any-order", _KNOBS, "Try in_order=False, which changes the order of batches."),
         _option("--effective-batch-size", "N", _KNOBS, "Search divisors of N, and accumulate."),
         _option("--start-method", "NAME", _KNOBS, "fork, spawn or forkserver."),
+        _switch("pin-memory", _SWITCHES, "Fix pinning."),
+        _switch("persistent-workers", _SWITCHES, "Fix persistence."),
+        _switch("any-order", _SWITCHES, "Try in_order=False, which reorders batches."),
         _option("--epochs", "N", _RUN, "How far to project growth. Default: 100."),
         _option("--max-steps", "N", _RUN, "The same in optimizer steps, in place of --epochs."),
         _option("--steps-per-epoch", "N", _RUN, "For streams with no length or no end."),
@@ -97,3 +100,22 @@ def job_keys(options: Mapping[str, Any]) -> dict[str, Any]:
     keys["args"] = _arguments(keys.pop("arg", None), "--arg")
     keys["model_args"] = _arguments(keys.pop("model_arg", None), "--model-arg")
     return keys
+
+
+class _WithoutFlagTypes:
+    """Typer would show ``<bool>`` beside each flag, as if it took a value."""
+
+    def get_params(self, context: Any) -> Any:
+        parameters = super().get_params(context)  # type: ignore[misc]
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
+        return parameters
+
+
+class Command(_WithoutFlagTypes, TyperCommand):
+    pass
+
+
+class Group(_WithoutFlagTypes, TyperGroup):
+    pass

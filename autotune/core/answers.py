@@ -47,6 +47,7 @@ class Setup:
         workload = next(iter(self.workloads), None)
         return Machine(
             device=workload.device.name if workload else None,
+            device_type=workload.device.kind if workload else None,
             device_bytes=workload.device.total_bytes if workload else None,
             usable_cpus=self.host.cpus,
             host_bytes=self.host.total_bytes,

@@ -53,6 +53,7 @@ class Config(Model):
     gradient_accumulation: Positive = 1
     env: dict[str, str] = Field(default_factory=dict)
     job: Job = Field(default_factory=Job)
+    changed: list[str] | None = None  # the settings that differ from the script's own
     tuned_loader: StoredMark | None = None
     measured: Measured = Field(default_factory=Measured)
     machine: Machine = Field(default_factory=Machine)

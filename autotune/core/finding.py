@@ -62,6 +62,7 @@ class Finding(Sparse):
     message: str
     remedy: str
     index: int | None = None
+    file: str | None = None  # of that sample
     location: str | None = None
     epoch: int | None = None
     rank: int | None = None
@@ -69,12 +70,18 @@ class Finding(Sparse):
     # For the search alone, and never stored.
     origin: Origin = Field(default=Origin.WORKERS, exclude=True, repr=False)
     batch: tuple[int, ...] = Field(default=(), exclude=True, repr=False)  # the indices being read
+    in_other_loader: bool = Field(default=False, exclude=True, repr=False)
     used_bytes: int | None = Field(default=None, exclude=True, repr=False)
     is_deadlock: bool = Field(default=False, exclude=True, repr=False)
     restart_epoch: int | None = Field(default=None, exclude=True, repr=False)  # if at a first read
 
     def but(self, **changes: Any) -> Finding:
         return self.model_copy(update=changes)
+
+    def with_file(self, file: str | None) -> Finding:
+        if not file or self.file or self.index is None:
+            return self
+        return self.but(file=file, message=f"{self.message} Its file is {file}.")
 
     @property
     def is_about_a_sample(self) -> bool:

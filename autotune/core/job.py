@@ -11,17 +11,20 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import BeforeValidator, Field, JsonValue, PlainSerializer, PlainValidator
 
+from autotune.core.assumed import Assumed
 from autotune.core.schema import BadKey, Model, validate
 from autotune.core.units import Knob, exact_duration, exact_size, parse_duration, parse_size
 from autotune.core.yaml_text import KeyPath
 from autotune.wire.heartbeat import MAX_WORKERS
 
+_CODE = ("target", "args", "model", "model_args", "step", "collate", "transform")
 _FOR_TARGETS_ONLY = (
-    *("target", "args", "model", "model_args", "step", "collate"),
-    *("device", "precision", "optimizer", "channels_last", "compile"),
+    *_CODE,
+    *("assumed", "device", "precision", "optimizer", "channels_last", "compile"),
 )
 _FOR_SCRIPTS_ONLY = ("loader", "allow_write", "write_guard", "whole_run")
 _FOR_ONE_LAUNCH, _ALWAYS_STORED = ("node_rank", "rdzv_endpoint"), {"precision", "optimizer"}
+_LIVE = "<live "
 _ALIASES = {"float32": "fp32", "32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
@@ -64,6 +67,8 @@ class Job(Model):
     model_args: dict[str, JsonValue] = Field(default_factory=dict)
     step: str | None = None
     collate: str | None = None
+    transform: str | None = None
+    assumed: Assumed | None = None
     device: Annotated[str, Word] | None = None
     precision: Annotated[Literal["fp32", "tf32", "bf16", "fp16"], Word] = "fp32"
     optimizer: Annotated[Literal["adamw", "adam", "sgd"], Word] = "adamw"
@@ -121,7 +126,7 @@ class Job(Model):
                 raise BadKey(name, "a script decides this itself. Drop it, or drop the command")
             if self.target and name in _FOR_SCRIPTS_ONLY:
                 raise BadKey(name, "it applies only to a script. Drop it")
-            if name in ("step", "model_args") and not self.model:
+            if name in ("step", "model_args", "assumed") and not self.model:
                 raise BadKey(name, "it needs a model. Name one with --model")
         if self.loader and not re.fullmatch(r".+:\d+", self.loader):
             raise BadKey("loader", f"'{self.loader}' is not FILE:LINE. Write it like train.py:42")
@@ -137,6 +142,10 @@ class Job(Model):
                 data[name] = {**data.get(name, {}), **value}
             elif value is not None:
                 data[name] = value
+        if "assumed" not in options and any(
+            data.get(n) != (getattr(self, n) or None) for n in _CODE
+        ):
+            data.pop("assumed", None)  # it was about other data, or another model
         return validate(Job, data, _option_name)
 
     def given(self, *excluded: str) -> dict[str, Any]:
@@ -147,6 +156,14 @@ class Job(Model):
         """Return what was asked, with the defaults that decide speed and memory spelt out."""
         asked = set(self.given(*_FOR_ONE_LAUNCH))
         return self.model_dump(include=asked if self.command else asked | _ALWAYS_STORED)
+
+    @property
+    def model_library(self) -> str | None:
+        """The library of a named model, which has random weights. None for the user's own."""
+        if not self.model or is_live(self.model):
+            return None
+        prefix, colon, _ = self.model.partition(":")
+        return (prefix if prefix in ("timm", "hf") else None) if colon else "torchvision"
 
     @property
     def is_started_by_run(self) -> bool:
@@ -172,6 +189,19 @@ class Job(Model):
         if not (self.effective_batch_size and batch_size):
             return 1
         return max(1, self.effective_batch_size // (batch_size * self.ranks))
+
+
+def is_live(spec: str | None) -> bool:
+    """Whether this stands for an object that was passed from Python, and has no name to import."""
+    return bool(spec and spec.startswith(_LIVE))
+
+
+def live_spec(variable: str) -> str:
+    return f"{_LIVE}{variable}>"
+
+
+def live_name(spec: str) -> str:
+    return spec.removeprefix(_LIVE).removesuffix(">")
 
 
 def refuse_worker_settings(model: Model, names: tuple[str, ...]) -> None:

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, field_serializer, model_serializer
+from pydantic import Field, JsonValue, field_serializer, model_serializer
 
 from autotune.core.errors import UsageError
 from autotune.core.finding import Finding, make_finding
@@ -18,7 +19,7 @@ MAX_RECORD_BYTES = 64 * MIB
 CommandName = Literal["profile", "check", "run", "diagnose"]
 Status = Literal["ok", "unsafe", "error", "inconclusive"]
 MODEL_BOUND_SHARE, _NEGLIGIBLE_WAIT_SHARE = 0.85, 0.05
-_OPTIONAL_BLOCKS = ("tuned_loader", "run", "processes")
+_OPTIONAL_BLOCKS = ("tuned_loader", "changes", "train_command", "snippet", "run", "processes")
 _EXIT_CODES = {"ok": 0, "unsafe": 1, "error": 2, "inconclusive": 3}
 
 
@@ -72,6 +73,7 @@ class Needs(Sparse):
 
 class Machine(Sparse):
     device: str | None = None
+    device_type: str | None = None
     device_bytes: int | None = None
     usable_cpus: float | None = None
     host_bytes: int | None = None
@@ -164,6 +166,15 @@ class SeenProcess(Sparse):
     threads: int = 0
 
 
+class Change(Model):
+    """A setting that differs from the user's own."""
+
+    setting: str
+    before: JsonValue = None
+    after: JsonValue = None
+    words: str | None = None  # their flag, key or line, if it has one
+
+
 class Record(Model):
     version: int = FORMAT_VERSION
     command: CommandName = "profile"
@@ -180,6 +191,9 @@ class Record(Model):
     loader_location: str | None = None  # where a script builds its training loader
     tuned_loader: StoredMark | None = None
     baseline: dict[str, Any] = Field(default_factory=dict)
+    changes: list[Change] | None = None
+    train_command: list[str] | None = None  # the script's own, if that gives every setting
+    snippet: list[str] | None = None  # code that builds the loader, given `config`
     reasons: dict[str, str] = Field(default_factory=dict)
     trials: list[StoredTrial] = Field(default_factory=list)
     # The model fed a ready batch, by batch size; null where that size ran out of memory.
@@ -207,6 +221,11 @@ class Record(Model):
     @property
     def exit_code(self) -> int:
         return _EXIT_CODES[self.status]
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+        """Show the summary in Jupyter. The report is imported late, as it builds on this module."""
+        bundle: dict[str, str] = import_module("autotune.report.notebook").mime_bundle(self)
+        return bundle
 
     def to_json(self) -> str:
         return json.dumps(self.model_dump(), indent=2) + "\n"

@@ -67,6 +67,8 @@ class Circumstances:
 
     def exhausted(self, resource: Resource, detail: str, rank: int, **known: Any) -> Finding:
         what, remedy = RESOURCES[resource]
+        if resource == "device-memory" and self.setup.job.command:  # it takes neither option
+            remedy = "Use a smaller batch with gradient accumulation, or mixed precision."
         message = f"{what}{self.rank('on', rank)}: {detail}."
         return self.finding(resource, message, remedy, rank, **known)
 
@@ -103,6 +105,7 @@ def loader_name(use: LoaderUse) -> str:
 def blaming_restarts(finding: Finding) -> Finding:
     """Return a fault at a new worker's first read as one of the restart, and not of the sample."""
     message = re.sub(r"sample \d+( of its stream)?", "its first sample", finding.message, count=1)
+    message = message.removesuffix(f" Its file is {finding.file}.")
     remedy = (
         "Set persistent_workers: true, so that they start only once. Or find what has changed by "
         "then: a lock that a thread holds at the fork, or something that each start leaves open."
@@ -111,6 +114,7 @@ def blaming_restarts(finding: Finding) -> Finding:
         message=f"{message} The same workers started well before, so the restart is to blame.",
         remedy=remedy + " multiprocessing_context: spawn avoids such locks." * finding.is_deadlock,
         index=None,
+        file=None,
         epoch=finding.restart_epoch,
         origin=Origin.RESTARTS,
     )

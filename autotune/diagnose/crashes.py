@@ -8,6 +8,7 @@ from autotune.core import error_text
 from autotune.core.answers import Answer
 from autotune.core.error_text import exhausted_resource, headline, uncaught_errors
 from autotune.core.finding import Code, Finding, Origin
+from autotune.core.job import Job
 from autotune.core.symptoms import Death, OverMemory, Stall
 from autotune.core.units import counted, format_size
 from autotune.diagnose.circumstances import (
@@ -28,10 +29,9 @@ PICKLE_REMEDY = (
     "Replace lambdas and local functions by module-level ones, and open files and connections "
     "inside the worker."
 )
-_STATE_REMEDY = (
-    "The optimizer's state does not fit beside the weights, so no batch size will help. Use a "
-    "leaner optimizer (--optimizer sgd), a smaller model, or shard it (FSDP, in script mode)."
-)
+_NO_ROOM = "The optimizer's state does not fit beside the weights, so no batch size will help."
+_STATE_REMEDY = f"{_NO_ROOM} Use --optimizer sgd, a smaller model, or FSDP in script mode."
+_SCRIPT_STATE_REMEDY = f"{_NO_ROOM} Use a leaner optimizer, a smaller model, or shard it (FSDP)."
 _VALIDATION_REMEDY = (
     "Validate on smaller batches, under torch.no_grad(), and keep results on the CPU."
 )
@@ -54,7 +54,7 @@ def diagnose(answer: Answer[Any], when: Circumstances) -> Finding:
     message = f"In {loader_name(other)} ({other.settings}): {finding.message}"
     is_shared = finding.code in ("host-memory", "shared-memory") and finding.index is None
     origin = Origin.WORKERS if is_shared else Origin.TRAINER  # the tuned settings change no other
-    return finding.but(message=message, origin=origin, batch=())
+    return finding.but(message=message, origin=origin, batch=(), in_other_loader=True)
 
 
 def _cause(answer: Answer[Any], when: Circumstances) -> Finding:
@@ -107,16 +107,16 @@ def bad_sample(note: BadSample, when: Circumstances) -> Finding:
         remedy = "Raise an exception or skip the sample there, instead of calling exit()."
     elif note.oddity:
         message = f"{sample.capitalize()} cannot be collated: {note.oddity}. {error}."
-        remedy = "Give all samples one shape and type, or pad them in a --collate function."
+        remedy = "Repair or remove that sample, or give all samples one shape and type."
     elif note.in_collate:
         message = f"Collating a batch raised {error}."
-        remedy = "Return detached tensors, arrays or numbers, or pass a --collate function."
+        remedy = "Return detached tensors, arrays or numbers, or fix the collate function."
     else:
         message = f"Reading {sample} raised {error}."
         if "EOF when reading a line" in error:
             remedy = STALL_REMEDIES["waiting for input"]
     finding = when.finding(code, message, remedy, note.rank, **known)
-    return finding.but(origin=Origin.LOADING, batch=note.batch)
+    return finding.but(origin=Origin.LOADING, batch=note.batch).with_file(note.file)
 
 
 def _death(death: Death, output: str, when: Circumstances) -> Finding:
@@ -190,7 +190,7 @@ def _failed_kernel(failed: RankError, output: str, when: Circumstances) -> Findi
     """Blame the step wherever the error shows: a kernel fails after its launch has returned."""
     error = error_text.kernel_assertion(output) or headline(failed.raised.text)
     message = f"A kernel of the training step{when.rank('on', failed.rank)} failed: {error}."
-    remedy = "Look for a label or token id that is out of range (--model-arg num_classes=N)."
+    remedy = f"Look for a label or token id that is out of range.{_classes_hint(when.setup.job)}"
     frames = failed.raised.frames if failed.phase in STEP_PHASES else ()
     known = {"frames": frames, "origin": Origin.TRAINER, "batch": failed.stepped_indices}
     return when.finding("model-error", message, remedy, failed.rank, **known)
@@ -210,6 +210,21 @@ def _script_error(failed: RankError, steps: int, when: Circumstances) -> Finding
     return when.finding("script-error", message, "Fix the error at that line.", rank, **known)
 
 
+def _classes_hint(job: Job) -> str:
+    if not job.model_library:
+        return ""
+    argument = "num_labels" if job.model_library == "hf" else "num_classes"
+    return f" If there are more classes, pass --model-arg {argument}=N."
+
+
+def _step_remedy(text: str, job: Job) -> str:
+    if re.search(r"Target -?\d+ is out of bounds", text):
+        return f"Repair that label, or have the loss ignore it.{_classes_hint(job)}"
+    remedy = "Check that the batch's shapes, types and labels suit the model"
+    has_own_step = job.command or job.step
+    return f"{remedy}." if has_own_step else f"{remedy}, or say how to get the loss with --step."
+
+
 def _step_error(failed: RankError, when: Circumstances) -> Finding:
     text, frames, rank = failed.raised.text, failed.raised.frames, failed.rank
     error, resource = headline(text), exhausted_resource(text)
@@ -218,13 +233,11 @@ def _step_error(failed: RankError, when: Circumstances) -> Finding:
     if resource:
         finding = when.exhausted(resource, error, rank, frames=frames)
         in_optimizer = [frame.function for frame in frames if _OPTIMIZER.search(frame.file)]
-        return finding.but(remedy=_STATE_REMEDY) if "_init_group" in in_optimizer else finding
+        remedy = _SCRIPT_STATE_REMEDY if when.setup.job.command else _STATE_REMEDY
+        return finding.but(remedy=remedy) if "_init_group" in in_optimizer else finding
     if failed.short_batch:
         message = f"The step fails on the short last batch of {failed.short_batch}: {error}."
         return when.finding("last-batch", message, "Set drop_last: true.", rank, frames=frames)
-    remedy = (
-        "Check that the batch's shapes, types and labels suit the model (--model-arg "
-        "num_classes=N), or say how to compute the loss with --step."
-    )
+    remedy = _step_remedy(text, when.setup.job)
     message = f"The training step{when.rank('on', rank)} raised {error}."
     return when.finding("model-error", message, remedy, rank, frames=frames, origin=Origin.TRAINER)

@@ -1,11 +1,23 @@
 """Hugging Face: its models by name, and TrainingArguments' names for the settings."""
 
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
+from autotune.core.assumed import ModelKind
 from autotune.core.errors import UsageError, blamed_on_user
+from autotune.wire.handles import Handle
 
 PACKAGE = "transformers"
+ARGUMENT_NAMES = {
+    "architecture": "architecture",
+    "num_classes": "num_labels",
+    "channels": "num_channels",
+    "image_size": "image_size",
+    "pad_token_id": "pad_token_id",
+}
+SEQUENCE_CLASSIFIER = "AutoModelForSequenceClassification"
 SETTING_NAMES = {
     "batch_size": "per_device_train_batch_size",
     "num_workers": "dataloader_num_workers",
@@ -17,13 +29,36 @@ SETTING_NAMES = {
 }
 
 
-def build_model(transformers: ModuleType, name: str, arguments: dict[str, Any]) -> Any:
-    """Only the model's config is fetched. ``architecture`` picks another head than its own."""
+def _config(transformers: ModuleType, name: str, arguments: dict[str, Any]) -> tuple[Any, str]:
+    """Return the config, which is all that is fetched, and the name of the architecture."""
     overrides = {key: value for key, value in arguments.items() if key != "architecture"}
     remedy = "Give a model on the Hugging Face Hub, or a folder that holds its config.json."
     with blamed_on_user(f"Reading the config of hf:{name}", remedy):
         config = transformers.AutoConfig.from_pretrained(name, **overrides)
-    architecture = arguments.get("architecture") or next(iter(config.architectures or ()), "")
+    return config, str(arguments.get("architecture") or next(iter(config.architectures or ()), ""))
+
+
+def describe(transformers: ModuleType, name: str, arguments: dict[str, Any]) -> ModelKind:
+    config, architecture = _config(transformers, name, arguments)
+    size = getattr(config, "image_size", None)
+    sizing = (size, True) if isinstance(size, int) else ()
+    if "ForImageClassification" in architecture:
+        return ModelKind("classification", *sizing)
+    if architecture.endswith("ForSemanticSegmentation"):
+        return ModelKind("segmentation", *sizing)
+    ids = (getattr(config, name, None) for name in ("pad_token_id", "eos_token_id"))
+    pad_token_id = next((one for one in ids if isinstance(one, int)), 0)
+    kind = ModelKind("text", pad_token_id=pad_token_id)
+    if architecture.endswith("ForSequenceClassification"):
+        return replace(kind, head="sequence")
+    if architecture.endswith("ForTokenClassification"):
+        return replace(kind, head="token")
+    is_language_model = architecture.endswith(("LM", "LMHeadModel", "ForConditionalGeneration"))
+    return replace(kind, head="language") if is_language_model else kind
+
+
+def build_model(transformers: ModuleType, name: str, arguments: dict[str, Any]) -> Any:
+    config, architecture = _config(transformers, name, arguments)
     if not hasattr(transformers, architecture):
         raise UsageError(
             f"transformers has no architecture '{architecture}' for hf:{name}.",
@@ -50,3 +85,15 @@ def hasten(trainer: Any, batches: int) -> None:
         owner = state if hasattr(state, name) else arguments  # which it is depends on the version
         if (getattr(owner, name, None) or 0) > steps:
             setattr(owner, name, steps)
+
+
+def handles(running: Iterable[Any]) -> Iterator[Handle]:
+    kinds = ((one, kind) for one in running for kind in type(one).__mro__)
+    trainer = next((one for one, kind in kinds if kind.__module__ == "transformers.trainer"), None)
+    if trainer is None or type(trainer).get_train_dataloader.__module__ != "transformers.trainer":
+        return
+    for setting, name in SETTING_NAMES.items():
+        is_stated = getattr(trainer.args, name, None) is not None
+        yield Handle(
+            setting, "code", (name,), callee=type(trainer.args).__name__, is_stated=is_stated
+        )

@@ -3,10 +3,13 @@
 import inspect
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from autotune.core.errors import UsageError
+from autotune.core.setting_names import Options
+from autotune.wire.handles import Handle
 
 DATA_PREFIX = "data."  # followed by the data module's own argument, taken to be torch's name
 ACCUMULATION_NAME = "trainer.accumulate_grad_batches"
@@ -50,3 +53,30 @@ def hasten(trainer: Any, batches: int) -> None:
     for callback in trainer.checkpoint_callbacks:
         if getattr(callback, "_every_n_train_steps", 0) > steps:
             callback._every_n_train_steps = steps
+
+
+def handles(running: Iterable[Any], options: Options) -> Iterator[Handle]:
+    """Yield the arguments of the data module, or of a module that builds its own loader."""
+    running = list(running)
+    trainer = next((one for one in running if _is_a(one, "Trainer")), None)
+    if trainer is None:
+        return
+    owner, prefix = trainer.datamodule, DATA_PREFIX
+    if owner is None:
+        owner, prefix = trainer.lightning_module, "model."
+    for handle in data_module_handles(owner, options):
+        if any(_is_a(one, "LightningCLI") for one in running):
+            yield replace(handle, form="flag", names=(f"--{prefix}{handle.names[0]}",))
+        yield handle
+
+
+def data_module_handles(module: Any, options: Options) -> Iterator[Handle]:
+    for name in inspect.signature(type(module)).parameters:
+        value = getattr(module, name, getattr(getattr(module, "hparams", None), name, None))
+        if (setting := options.setting(name)) and (scale := options.scale(setting, value)):
+            known: dict[str, Any] = {"scale": scale, "is_stated": value is not None}
+            yield Handle(setting, "code", (name,), callee=type(module).__name__, **known)
+
+
+def _is_a(value: Any, name: str) -> bool:
+    return any(k.__name__ == name and "lightning" in k.__module__ for k in type(value).__mro__)

@@ -219,3 +219,18 @@ def odd_samples(samples: Sequence[Any]) -> dict[int, str]:
                 odd[position] = f"sample{path} is {own}, where others in its batch {others}"
                 break
     return odd
+
+
+def varying_field(samples: Sequence[Any]) -> tuple[str, list[str]]:
+    """Return the field that has the most shapes among these samples, and those shapes."""
+    shapes: dict[str, dict[str, None]] = {}
+
+    def note(value: Any, path: str) -> None:
+        shapes.setdefault(path, {})[_shape(value)] = None
+        for name, child in (children(value) if path.count("[") < _MAX_DEPTH else None) or ():
+            note(child, path + name)
+
+    for sample in samples:
+        note(sample, "")
+    field = max(shapes, key=lambda path: len(shapes[path]))
+    return field, list(shapes[field])

@@ -57,6 +57,8 @@ def require_applied(job: Job, passed: Settings, workload: Workload) -> None:
     expected = {name: getattr(passed, name) for name in placeholders.knobs(job.command)}
     if "global_batch_size" in placeholders.used(job.command):
         expected["batch_size"] = (passed.batch_size or 0) * job.ranks // workload.ranks
+    if workload.forced_persistence is not None:
+        expected.pop("persistent_workers", None)
     if not workload.device.can_pin:
         expected.pop("pin_memory", None)
     if not found.num_workers:

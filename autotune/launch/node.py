@@ -27,10 +27,12 @@ class Node:
         """Make a launcher for these settings, unless the last one can be reused."""
         launcher = self._launcher
         if launcher and launcher.is_reusable and launcher.settings.env == settings.env:
+            launcher.briefing = briefing
             return
         self.close()
-        launcher = ScriptLauncher(job, settings, briefing) if job.command else None
-        self._launcher = launcher or TargetLauncher(job, settings)
+        self._launcher = (ScriptLauncher if job.command else TargetLauncher)(
+            job, settings, briefing
+        )
 
     def start(self, job: Job, settings: Settings, briefing: Briefing) -> Answer[Workload]:
         self.prepare(job, settings, briefing)

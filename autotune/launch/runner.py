@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from autotune.core import placeholders
@@ -22,7 +23,7 @@ from autotune.launch.script_launcher import ScriptStopped
 from autotune.monitor.nvml import GpuReader, IdleWatch
 from autotune.wire.heartbeat import Phase, ProcessState
 from autotune.wire.messages import Briefing
-from autotune.wire.replies import RankError, ScriptFacts, Workload
+from autotune.wire.replies import Fitted, RankError, ScriptFacts, Workload
 from autotune.wire.requests import (
     PoseAsWorker,
     ReplyT,
@@ -43,9 +44,15 @@ class ProcessRunner:
     ``on_poll`` is told whether the processes are starting or compiling, and may raise to stop.
     """
 
-    def __init__(self, job: Job, first: Settings, on_poll: Callable[[bool], None]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        first: Settings,
+        on_poll: Callable[[bool], None],
+        live_objects: Path | None = None,
+    ) -> None:
         self._node = (Cluster if job.nnodes > 1 else Node)(job, self._poll)
-        self._job, self._on_poll = job, on_poll
+        self._job, self._on_poll, self._live_objects = job, on_poll, live_objects
         self._first = self._launched = first
         self._setup: Setup | None = None
         self._facts: ScriptFacts | None = None
@@ -97,6 +104,15 @@ class ProcessRunner:
         if self._is_used or any(getattr(settings, k) != getattr(self._launched, k) for k in passed):
             self.stop()
         self._launch(settings)
+
+    def settings_under(self, command: list[str]) -> Settings | None:
+        self.stop()
+        job = self._job.model_copy(update={"command": command})
+        try:
+            answer = self._ask(lambda: self._node.start(job, self._first, self._briefing()))
+        finally:
+            self.stop()
+        return answer.reply.own_settings
 
     def stop(self) -> None:
         self._node.end_session()
@@ -188,7 +204,7 @@ class ProcessRunner:
             self.stop()
         started, job = time.monotonic(), self._job
         try:
-            answer = self._ask(lambda: self._node.start(job, settings, Briefing(self._facts)))
+            answer = self._ask(lambda: self._node.start(job, settings, self._briefing()))
         except ScriptStopped as stopped:
             self.stop()
             if not (self._setup and self._knobs_in_command):
@@ -197,6 +213,12 @@ class ProcessRunner:
             output = stopped.user_traceback
             finding = make_finding("model-error", stopped.message, remedy, stack=output)
             raise TrialFailed(finding) from None
+        if isinstance(fitted := answer.replies[0], Fitted):
+            # Start again, since the samples that it has read would distort the first timings.
+            self._job = job.with_options({"assumed": fitted.assumed})
+            self.stop()
+            self._launch(settings)
+            return
         require_applied(job, settings, answer.reply)
         self._is_live, self._launched = True, settings
         if not self._setup:
@@ -204,6 +226,10 @@ class ProcessRunner:
             usage, start_s = answer.readings[0].usage, time.monotonic() - started
             others = max(self._idle.utilization(one.device.uuid or "") for one in answer.replies)
             self._setup = Setup(self._job, self.host, tuple(answer.replies), usage, start_s, others)
+
+    def _briefing(self) -> Briefing:
+        assumed = self._job.assumed.model_dump() if self._job.assumed else None
+        return Briefing(self._facts, None, assumed, self._live_objects)
 
     def _adopt(self, workload: Workload) -> None:
         """Take in what the first launch has shown: the GPU, and a script's number of ranks."""

@@ -69,7 +69,7 @@ class ScriptLauncher:
     is_reusable = False
 
     def __init__(self, job: Job, settings: Settings, briefing: Briefing) -> None:
-        self.job, self.settings, self._briefing = job, settings, briefing
+        self.job, self.settings, self.briefing = job, settings, briefing
         self.helper_pids: set[int] = set()
         if shutil.which(job.script_command[0]) is None:
             remedy = "Put the whole command after --, as in: -- python train.py"
@@ -88,9 +88,9 @@ class ScriptLauncher:
 
     def launch(self, while_waiting: Callable[[], None], serial: int) -> Path:
         scratch, self._is_launched = self.tree.scratch, True
-        launch = Launch(self.job.given(), scratch, (), serial, self._briefing)
+        launch = Launch(self.job.given(), scratch, (), serial, self.briefing)
         (scratch / "launch").write_bytes(pickle.dumps(launch))
-        driver = _WHOLE_RUN if self._briefing.whole_run else _ENDLESS_EPOCH
+        driver = _WHOLE_RUN if self.briefing.whole_run else _ENDLESS_EPOCH
         env = {
             **dict(self.settings.env),
             **_TRACKERS_OFF,

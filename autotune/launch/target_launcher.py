@@ -15,7 +15,7 @@ from autotune.core.units import format_duration
 from autotune.launch.cleanup import end_descendants
 from autotune.launch.process_tree import ProcessTree
 from autotune.monitor.stalls import Timeouts
-from autotune.wire.messages import Launch
+from autotune.wire.messages import Briefing, Launch
 from autotune.wire.replies import RankError, ScriptEnded
 from autotune.wire.settings import Settings
 
@@ -35,8 +35,8 @@ def _torchrun_defaults(job: Job) -> dict[str, str]:
 class TargetLauncher:
     """Owns the fork server for one environment, and has it start the ranks."""
 
-    def __init__(self, job: Job, settings: Settings) -> None:
-        self.job, self.settings = job, settings
+    def __init__(self, job: Job, settings: Settings, briefing: Briefing) -> None:
+        self.job, self.settings, self.briefing = job, settings, briefing
         self.tree = ProcessTree()
         self.helper_pids: set[int] = set()  # ours, and no part of a real run
         self._control: Connection | None = None
@@ -59,7 +59,7 @@ class TargetLauncher:
                 self._control.send(self.job)
             while_waiting()
         import_paths = tuple(filter(None, sys.path))
-        self._control.send(Launch(self.job.given(), folder, import_paths, serial))
+        self._control.send(Launch(self.job.given(), folder, import_paths, serial, self.briefing))
         return folder
 
     def require_no_copying(self) -> None:

@@ -14,5 +14,15 @@ def config_text(record: Record) -> str:
         setting = f"  {dump({name: value}).strip()} "
         reason = one_line(record.reasons.get(name, ""))
         lines.append(f"{setting:<{_COMMENT_COLUMN}}# {reason}" if reason else setting.rstrip())
-    blocks = ("gradient_accumulation", "env", "job", "tuned_loader", "measured", "machine")
+    if record.job.command and record.changes is not None:
+        data["changed"] = [change.setting for change in record.changes]
+    blocks = (
+        "gradient_accumulation",
+        "env",
+        "job",
+        "changed",
+        "tuned_loader",
+        "measured",
+        "machine",
+    )
     return "\n".join([*lines, dump({key: data[key] for key in blocks if key in data})])

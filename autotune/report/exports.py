@@ -10,7 +10,7 @@ from typing import Any
 from autotune.core.config import Config
 from autotune.core.errors import UsageError, suggest
 from autotune.core.yaml_text import dump
-from autotune.frameworks import huggingface, lightning
+from autotune.frameworks import huggingface, lightning, mmengine, timm, ultralytics
 from autotune.report.literal import plain
 from autotune.wire.settings import DEFAULT_PREFETCH
 
@@ -27,6 +27,9 @@ _SETTINGS: dict[str, Any] = {
     "gradient_accumulation": 1,
 }
 _GLOBAL_BATCH_SIZE = "global_batch_size"
+_ARGUMENT = r"[-+]{0,2}[A-Za-z_][\w.-]*"
+# A file holds these because the script has them, unless dltune changed them. Few have a flag.
+_RARELY_FLAGS = ("drop_last", "multiprocessing_context")
 _LOADER_SETTINGS = [name for name in _SETTINGS if name != "gradient_accumulation"]
 
 
@@ -47,7 +50,9 @@ def _arguments(values: Mapping[str, Any], env: Mapping[str, str]) -> str:
     words = []
     for name, value in values.items():
         if not name.startswith("-"):
-            words.append(f"{name}={plain(value)}")
+            # mmengine would read "null" as text.
+            is_python = value is None and name in mmengine.SETTING_NAMES.values()
+            words.append(f"{name}={None if is_python else plain(value)}")
         elif value is not None and value is not False:
             words += [name] if value is True else [name, plain(value)]
     return shlex.join(words) + "\n"
@@ -81,15 +86,16 @@ class _Format:
     has_env: bool = False
     # Leave out settings at their defaults: a script or data module refuses those that it lacks.
     only_what_matters: bool = False
+    always_on: tuple[str, ...] = ()  # in that tool, so they need no place
 
 
-_FORMATS = {
+FORMATS = {
     "python": _Format({name: name for name in _SETTINGS}, _python, has_env=True),
     "args": _Format(
         # A flag cannot say in_order=false.
         {name: f"--{name.replace('_', '-')}" for name in _SETTINGS if name != "in_order"},
         _arguments,
-        r"[-+]{0,2}[A-Za-z_][\w.-]*",
+        _ARGUMENT,
         only_what_matters=True,
     ),
     "env": _Format({s: f"DLTUNE_{s.upper()}" for s in _SETTINGS}, _variables, has_env=True),
@@ -100,6 +106,11 @@ _FORMATS = {
         _nested_yaml,
         r"[A-Za-z_]\w*(\.\w+)*",
         only_what_matters=True,
+    ),
+    "timm": _Format(timm.SETTING_NAMES, _arguments, _ARGUMENT, always_on=timm.ALWAYS_ON),
+    "mmengine": _Format(mmengine.SETTING_NAMES, _arguments, _ARGUMENT),
+    "ultralytics": _Format(
+        ultralytics.SETTING_NAMES, _arguments, _ARGUMENT, always_on=ultralytics.ALWAYS_ON
     ),
 }
 
@@ -137,18 +148,23 @@ def _require_distinct(names: Sequence[str]) -> None:
 
 
 def export(config: Config, format_name: str, pairs: Sequence[str]) -> Export:
-    if format_name not in _FORMATS:
-        remedy = suggest(format_name, _FORMATS, f"The formats are: {', '.join(_FORMATS)}.")
+    if format_name not in FORMATS:
+        remedy = suggest(format_name, FORMATS, f"The formats are: {', '.join(FORMATS)}.")
         raise UsageError(f"There is no format '{format_name}'.", remedy)
     if not config.dataloader:
         raise UsageError("The file has no dataloader block.", "Run `dltune profile` first.")
-    chosen, renames = _FORMATS[format_name], _renames(pairs, _FORMATS[format_name].name_pattern)
+    chosen, renames = FORMATS[format_name], _renames(pairs, FORMATS[format_name].name_pattern)
     values = dict(config.dataloader)
     if config.gradient_accumulation > 1 or "gradient_accumulation" in renames:
         values["gradient_accumulation"] = config.gradient_accumulation
     mattering = [name for name, value in values.items() if value not in (None, _SETTINGS[name])]
     names = {**chosen.names, **renames}
-    if _GLOBAL_BATCH_SIZE in renames and values.get("batch_size"):
+    mattering = [n for n in mattering if not (n in chosen.always_on and values[n] is True)]
+    if config.job.command and chosen.only_what_matters:
+        for name in set(_RARELY_FLAGS) - {*renames, *(config.changed or ())}:
+            names.pop(name, None)
+            mattering = [n for n in mattering if n != name or config.changed is None]
+    if _GLOBAL_BATCH_SIZE in names and values.get("batch_size"):
         values = {_GLOBAL_BATCH_SIZE: values["batch_size"] * config.job.ranks} | values
         names["batch_size"] = renames.get("batch_size", "")
         mattering.remove("batch_size")

@@ -1,7 +1,6 @@
 """What a run ends with in the terminal."""
 
 import contextlib
-import shlex
 from pathlib import Path
 
 from rich.console import Console, RenderableType
@@ -15,6 +14,7 @@ from autotune.core.record import Record
 from autotune.core.units import format_duration
 from autotune.report import advice, wording
 from autotune.report.literal import literal, one_line
+from autotune.report.next_steps import next_steps
 
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
 _STATUS_STYLES = {"ok": "bold green", "inconclusive": "bold yellow"}
@@ -72,7 +72,9 @@ class _Printer:
         self._console.print()
 
 
-def print_summary(console: Console, record: Record, config_path: Path, written: list[Path]) -> None:
+def print_summary(
+    console: Console, record: Record, config_path: Path | None, written: list[Path]
+) -> None:
     printer = _Printer(console)
     console.print()
     for position, finding in enumerate(record.findings):
@@ -89,21 +91,10 @@ def print_summary(console: Console, record: Record, config_path: Path, written: 
     if written:
         console.print()
         printer.verbatim(f"Wrote {' and '.join(map(str, written))}.", indent=0)
-    if record.command == "profile" and record.status == "ok" and written:
-        _print_next_steps(printer, record, config_path)
-
-
-def _print_next_steps(printer: _Printer, record: Record, config_path: Path) -> None:
-    heading, lines = wording.how_to_apply(record, str(config_path))
-    printer.verbatim(heading, indent=0)
-    printer.verbatim("\n".join(lines), "green")
-    command = ["dltune", "check", *[str(config_path)] * (config_path != Path("dltune.yaml"))]
-    printer.verbatim("Before a long run:", indent=0)
-    printer.verbatim(shlex.join(command), "green")
-    if record.job.command:
-        printer.verbatim("Or leave the script as it is, and have the run watched too:", indent=0)
-        script = [word.replace("{scratch}", "OUTPUT_FOLDER") for word in record.job.script_command]
-        printer.verbatim(shlex.join(["dltune", "run", *command[2:], "--", *script]), "green")
+    if record.command == "profile" and record.status == "ok" and (written or not config_path):
+        for heading, lines in next_steps(record, config_path):
+            printer.verbatim(heading, indent=0)
+            printer.verbatim("\n".join(lines), "green")
 
 
 def print_news(console: Console, news: Finding | str) -> None:

@@ -5,13 +5,15 @@ import shlex
 from dataclasses import fields
 from typing import Any
 
-from autotune.core import placeholders
 from autotune.core.finding import Finding, errors_in
 from autotune.core.record import Record, StoredTrial, WatchedRun
 from autotune.core.units import counted, format_duration, format_rate, format_size
 from autotune.report import advice
+from autotune.report.assumptions import assumptions
 from autotune.report.literal import plain
 from autotune.wire.settings import Settings
+
+_FEW_STEPS = 5
 
 
 def verdict(record: Record) -> str:
@@ -28,6 +30,11 @@ def verdict(record: Record) -> str:
         failed = "Check failed" if record.command == "check" else "No safe settings"
         return f"{failed}: {codes or 'warnings count under --strict'}."
     text = "Check passed." if record.command == "check" else "Safe settings found."
+    steps = record.coverage.steps + (record.coverage.script_steps or 0)
+    if 0 < steps < _FEW_STEPS:
+        found = text[:-1] if record.command == "check" else "Settings found"
+        text = f"{found}, but only {counted(steps, 'step')} of the model could be rehearsed."
+        text += " `dltune check --budget 10m` takes more."
     if record.coverage.longest_is_bounded is False:
         text += f" Samples longer than {record.coverage.longest_length:,} are not ruled out."
     return text
@@ -167,20 +174,31 @@ def time_saved(record: Record) -> str | None:
     rate, before = record.measured.samples_per_s, record.measured.baseline_samples_per_s
     if not (rate and before and record.epoch_samples) or _gain_interval(record)[0] <= 1:
         return None
-    samples, span = record.epoch_samples * record.job.epochs, counted(record.job.epochs, "epoch")
+    samples, span = record.epoch_samples, "an epoch, which now takes"
+    if "epochs" in record.job.given():
+        samples *= record.job.epochs
+        span = f"over {counted(record.job.epochs, 'epoch')}, which now take"
     if steps := record.job.max_steps:
         batch_samples = (record.dataloader.get("batch_size") or 0) * record.job.ranks
-        samples, span = steps * record.gradient_accumulation * batch_samples, counted(steps, "step")
+        samples = steps * record.gradient_accumulation * batch_samples
+        span = f"over {counted(steps, 'step')}, which now take"
     if not samples:
         return None
     saved, now = format_duration(samples / before - samples / rate), format_duration(samples / rate)
     saved = f"a predicted {saved}" if record.measured.baseline_is_predicted else saved
-    return f"{saved} over {span}, which now take {now}"
+    return f"{saved} {span} {now}"
 
 
 def longest(record: Record) -> str | None:
     length, known_by = record.coverage.longest_length, record.coverage.longest_known_by
     return f"a step survived a sample of length {length:,}: {known_by}" if length else None
+
+
+def device(record: Record) -> str | None:
+    name, kind = record.machine.device, record.machine.device_type
+    if not (name and kind):
+        return name
+    return f"the CPU, and no GPU: {name}" if kind == "cpu" else f"{kind}: {name}"
 
 
 def facts(record: Record) -> list[tuple[str, str]]:
@@ -189,14 +207,15 @@ def facts(record: Record) -> list[tuple[str, str]]:
         "Saves": time_saved(record),
         "Bottleneck": bottleneck(record),
         "Needs": advice.needs(record),
-        "Device": record.machine.device,
+        "Device": device(record),
         "Memory": memory(record),
         "Files": descriptors(record),
         "Rehearsed": coverage(record),
         "Script": script_run(record),
         "Longest": longest(record),
     }
-    return [(name, text) for name, text in rows.items() if text]
+    assumed = [("Assumed", line) for line in assumptions(record.job)]
+    return [(name, text) for name, text in rows.items() if text] + assumed
 
 
 def settings(record: Record) -> list[tuple[str, str, str]]:
@@ -220,37 +239,13 @@ def subject(record: Record) -> str:
     return shlex.join(job.command or ()) or " with ".join(filter(None, (job.target, job.model)))
 
 
-def how_to_apply(record: Record, config_path: str) -> tuple[str, list[str]]:
-    """Return a heading, and the lines to paste."""
-    command = record.job.command
-    variables = [f"{name}={shlex.quote(value)}" for name, value in record.env.items()]
-    if command and placeholders.knobs(command):
-        chosen = _as_settings(record.dataloader)
-        accumulation, ranks = record.gradient_accumulation, record.job.ranks
-        words = placeholders.fill(command, chosen, ranks, accumulation, "OUTPUT_FOLDER")
-        return "Train with:", [" ".join([*variables, shlex.join(words)])]
-    if command:
-        changed = {k: v for k, v in record.dataloader.items() if v != record.baseline.get(k)}
-        lines = [", ".join(f"{name}={value!r}" for name, value in changed.items()) or "(no change)"]
-        exports = [f"export {variable}" for variable in variables]
-        hint = "# `dltune export` gives the names that Hugging Face and Lightning use"
-        return f"For the loader built at {record.loader_location}, set:", [*lines, *exports, hint]
-    lines = [f"config = autotune.load({config_path!r})"]
-    if record.env:
-        lines.append("config.apply_env()  # before importing NumPy or torch")
-    order = "shuffle=True" if record.job.ranks == 1 else "sampler=DistributedSampler(dataset)"
-    arguments = ["dataset", *[order] * record.shuffles, "**config.dataloader"]
-    hint = "" if record.shuffles else "  # and your other arguments"
-    return "In your code:", [*lines, f"loader = DataLoader({', '.join(arguments)}){hint}"]
-
-
-def _as_settings(dataloader: dict[str, Any]) -> Settings:
+def as_settings(dataloader: dict[str, Any]) -> Settings:
     known = {field.name for field in fields(Settings)}
     return Settings(batch_size=None).but(**{k: v for k, v in dataloader.items() if k in known})
 
 
 def trial_settings(trial: StoredTrial) -> str:
-    return str(_as_settings(trial.dataloader).with_env(trial.env))
+    return str(as_settings(trial.dataloader).with_env(trial.env))
 
 
 def machine(record: Record) -> str:

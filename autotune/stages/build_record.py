@@ -13,6 +13,7 @@ from autotune.monitor.limits import missing_guards
 from autotune.stages.advise import Advice
 from autotune.stages.choice import Choice
 from autotune.stages.context import Context
+from autotune.stages.own_words import OwnWords
 from autotune.stages.probe import Probe
 from autotune.stages.rehearsal_result import RehearsalResult
 from autotune.tune import estimates
@@ -37,6 +38,7 @@ def build_record(
     probe: Probe | None = None,
     choice: Choice | None = None,
     advice: Advice | None = None,
+    words: OwnWords | None = None,
 ) -> Record:
     """A result is None where its stage was not reached."""
     setup, job, throttled_by = context.setup, context.setup.job, context.runner.throttled_by
@@ -66,6 +68,9 @@ def build_record(
         loader_location=script.location if script else None,
         tuned_loader=StoredMark(**asdict(script.mark)) if script and script.mark else None,
         baseline=choice.baseline.dataloader() if choice else {},
+        changes=words.changes if words else None,
+        train_command=words.command if words else None,
+        snippet=list(setup.workload.snippet) or None if choice else None,
         reasons=choice.reasons if choice else {},
         trials=context.log.trials,
         step_ceilings=probe.ceilings if probe else [],

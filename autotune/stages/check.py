@@ -11,6 +11,7 @@ from autotune.core.record import Measured, Record, Status
 from autotune.core.units import format_rate
 from autotune.diagnose.habits import settings_differ
 from autotune.diagnose.machines import machine_changed
+from autotune.stages.bad_samples import with_files
 from autotune.stages.build_record import build_record
 from autotune.stages.context import Context
 from autotune.stages.rehearsal_result import RehearsalResult
@@ -59,7 +60,8 @@ class _Check:
             status = "inconclusive"
             notes.append("The budget ended before the check did. Give a larger --budget.")
         results = (self._skipped, self._settings, self._rehearsal, self._measurements)
-        record = build_record("check", status, self._context, self._findings, notes, *results)
+        findings = with_files(self._context, self._findings)
+        record = build_record("check", status, self._context, findings, notes, *results)
         failing = ("error", "warning") if self._gate.strict else ("error",)
         if any(finding.severity in failing for finding in record.findings):
             return record.model_copy(update={"status": "unsafe"})
@@ -106,6 +108,8 @@ class _Check:
             stated.setdefault("multiprocessing_context", job.start_method)
         own = workload.own_settings or Settings(batch_size=1)
         settings = own.but(**stated).with_env(self._config.env)
+        if workload.forced_persistence is not None:
+            settings = settings.but(persistent_workers=workload.forced_persistence)
         if settings.pin_memory and not workload.device.can_pin:
             self._skipped.append("pinned memory: there is no accelerator to pin it for")
             return replace(settings, pin_memory=False)

@@ -11,12 +11,14 @@ from autotune.core.errors import OutOfTime
 from autotune.core.finding import Finding, Origin, errors_in
 from autotune.core.record import Record, Status
 from autotune.stages.advise import Adviser
+from autotune.stages.bad_samples import require_sound_setup, with_files
 from autotune.stages.build_record import build_record
 from autotune.stages.choice import avoided_findings, explain, nothing_fits
 from autotune.stages.context import Context
 from autotune.stages.data_check import NOTED_EPOCHS, DataCheck, noted_epoch
 from autotune.stages.journal import new_study, resumed_study
 from autotune.stages.longest import look_up
+from autotune.stages.own_words import own_words
 from autotune.stages.probe import Probe, probe, with_steps
 from autotune.stages.race import Race
 from autotune.stages.rehearsal_result import RehearsalResult
@@ -68,7 +70,12 @@ class _Profile:
         if resume and not remembered:
             self._log.tell("There is nothing to resume, so the search starts from the beginning.")
         self._context = context = self._context.started()
-        self._probe = found = _PROBE.validate_python(remembered) if remembered else probe(context)
+        try:
+            found = _PROBE.validate_python(remembered) if remembered else probe(context)
+        except TrialFailed as failed:
+            require_sound_setup(context, failed.finding)
+            raise
+        self._probe = found
         # Replace the journal only now, so that a mistyped command does not lose an earlier search.
         study = earlier or new_study(journal, asked)
         self._race = race = Race(context, found, study)
@@ -198,7 +205,7 @@ class _Profile:
         is_uncapped = pick and not pick.env  # the user's own settings have won
         crowding = race.oversubscription if race and not is_uncapped else None
         findings = [one for one in (crowding, cause) if one]
-        notes, skipped, choice, advice = [], [], None, None
+        notes, skipped, choice, advice, words = [], [], None, None, None
         if found and found.cache_speedup and not found.warms_whole:
             notes.append(
                 f"A second read of a sample was {found.cache_speedup:.0f} times faster. "
@@ -209,12 +216,14 @@ class _Profile:
             findings += [*rehearsal.findings, *choice.findings]
             advice = self._adviser.advice(pick, rehearsal)
             notes += choice.notes
-            skipped = [*rehearsal.skipped_checks, *advice.skipped_checks]
+            words = own_words(context, pick, bool(rehearsal.coverage.other_loaders))
+            skipped = [*rehearsal.skipped_checks, *advice.skipped_checks, *words.skipped_checks]
         if status == "inconclusive":
             notes.append(
                 "The budget ended before any settings were verified. "
                 "Run again with a larger --budget, and --resume to keep what was measured."
             )
         findings += list(avoided_findings(race, findings, status)) if race else []
+        findings = with_files(context, findings)
         results = (pick, rehearsal, choice.measurements if choice else [], found, choice, advice)
-        return build_record("profile", status, context, findings, notes, skipped, *results)
+        return build_record("profile", status, context, findings, notes, skipped, *results, words)

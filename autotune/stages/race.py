@@ -50,6 +50,7 @@ class Race:
             frozen_knobs=frozen_knobs,
             can_spawn=probe.can_pickle,
             keeps_workers=bool(own and context.setup.workload.samples_per_worker),
+            forced_persistence=context.setup.workload.forced_persistence,
             no_workers_fails=probe.reads_need_a_worker,
         )
         self.trials = Trials(context, probe.model.samples.count, probe.warms_whole)

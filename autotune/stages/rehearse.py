@@ -12,6 +12,7 @@ from autotune.diagnose.crashes import PICKLE_REMEDY, bad_sample
 from autotune.diagnose.growth import POINTS_FOR_A_TREND
 from autotune.diagnose.stalls import uneven_streams
 from autotune.diagnose.stragglers import straggler
+from autotune.stages.bad_samples import require_sound_setup
 from autotune.stages.context import Context
 from autotune.stages.data_check import NOTED_EPOCHS, DataCheck, noted_epoch
 from autotune.stages.growth_checks import (
@@ -85,6 +86,8 @@ class Rehearsal:
             try:
                 self._start_epochs()
             except TrialFailed as failed:  # with --full, the long epoch lists every bad sample
+                if not self._seen.reports:
+                    require_sound_setup(self._context, failed.finding)
                 if not (self._skips_bad_samples and failed.finding.is_about_a_sample):
                     raise
             long_epoch, noted = self._cover()

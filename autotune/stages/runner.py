@@ -31,6 +31,9 @@ class Runner(Protocol):
     def restart(self, settings: Settings) -> None:
         """Have processes ready, launched with these settings, in which nothing has run yet."""
 
+    def settings_under(self, command: list[str]) -> Settings | None:
+        """Launch the script with another command, and return what its loader then has."""
+
     def stop(self) -> None:
         """End the current processes, if there are any."""
 

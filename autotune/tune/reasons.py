@@ -136,6 +136,8 @@ class Reasons:
         pick = self._pick
         if not pick.num_workers:
             return "no workers"
+        if self._space.forced_persistence is not None:
+            return f"this loader {'keeps' if pick.persistent_workers else 'restarts'} them anyway"
         if self._job.persistent_workers is not None:
             return _AS_ASKED
         if self._space.persistence is not None:

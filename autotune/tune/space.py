@@ -37,6 +37,7 @@ class Space:
     frozen_knobs: frozenset[str] = frozenset()
     can_spawn: bool = True
     keeps_workers: bool = False  # their number decides the length of an epoch
+    forced_persistence: bool | None = None  # by the loader, whatever the setting
     # What failures have ruled out. `ceilings` bound the predicted use, not the measured one.
     max_workers: dict[str, int] = field(default_factory=dict)  # by start method
     banned: frozenset[Settings] = frozenset()
@@ -97,9 +98,10 @@ class Space:
             return "pin_memory" in self.frozen_knobs
         if not settings.num_workers:
             return not job.persistent_workers
-        prefetch = job.prefetch_factor
+        prefetch, forced = job.prefetch_factor, self.forced_persistence
+        persistence = job.persistent_workers if forced is None else forced
         return (
-            job.persistent_workers in (None, settings.persistent_workers)
+            persistence in (None, settings.persistent_workers)
             and job.start_method in (None, self.start_method(settings))
             and (prefetch is None or prefetch.allows(settings.prefetch_factor or 0))
         )
@@ -164,6 +166,8 @@ class Space:
 
     def is_persistent(self) -> bool:
         """Whether trials use persistent workers. They do where allowed, as that is never slower."""
+        if self.forced_persistence is not None:
+            return self.forced_persistence
         if "persistent_workers" in self.frozen_knobs:
             return self.base.persistent_workers
         asked = self.job.persistent_workers

@@ -22,10 +22,12 @@ class Hello:
 
 @dataclass(frozen=True)
 class Briefing:
-    """What a script must know before it first touches a loader."""
+    """What a launch must know before it first touches a loader."""
 
     facts: ScriptFacts | None = None  # from an earlier launch
     whole_run: RunScript | None = None
+    assumed: dict[str, Any] | None = None  # as in the job, once a launch has found it
+    live_objects: Path | None = None  # the file that holds those passed from Python
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autotune.wire.frames import Raised
+from autotune.wire.handles import Handle
 from autotune.wire.heartbeat import Phase
 from autotune.wire.mark import LoaderMark
 from autotune.wire.settings import Settings
@@ -22,6 +23,8 @@ class ScriptFacts:
     also_trained_on: tuple[str, ...] = ()  # the keys of other training loaders
     max_batches: int | None = None  # that the script takes, if it has been seen to end
     mark: LoaderMark | None = None
+    never_ends: bool = False  # its sampler
+    makes_own_iterators: bool = False  # a subclass, on which persistent_workers has no effect
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,10 @@ class Workload:
     own_settings: Settings | None = None
     bypassed_class: str | None = None  # a loader whose __iter__ would ignore a trial's settings
     sampler_bytes: int = 0  # that the real run's shuffling sampler needs, and trials do not
+    lists_files: bool = False  # so a sample's file can be told from its index
+    forced_persistence: bool | None = None  # what its workers do, whatever the setting
+    handles: tuple[Handle, ...] = ()
+    snippet: tuple[str, ...] = ()  # code that builds this loader from a config
     ranks: int = 1
     script: ScriptFacts | None = None
     default_start_method: str = "fork"
@@ -210,6 +217,7 @@ class BadSample:
     oddity: str = ""  # how the sample differs from the rest of its batch
     loader: int = 0
     is_restarting: bool = False  # as in ProcessState
+    file: str | None = None
 
 
 @dataclass(frozen=True)
@@ -242,3 +250,10 @@ class ScriptEnded:
 
     steps: int
     facts: ScriptFacts | None = None  # with the number of batches that it took
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """In place of a Workload: what the next launch is to assume about the data."""
+
+    assumed: dict[str, Any]

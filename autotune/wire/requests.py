@@ -150,3 +150,15 @@ class CompareOrders(Request[bool]):
 @dataclass(frozen=True)
 class TryPickling(Request[str | None]):
     """The reply says why spawned workers could not receive the dataset, if so."""
+
+
+@dataclass(frozen=True)
+class FindSetupMistake(Request[None]):
+    """Refuse the job if its samples all fail, or cannot be collated."""
+
+
+@dataclass(frozen=True)
+class NameFiles(Request[dict[int, str]]):
+    """Look up the files of these samples in the dataset's lists."""
+
+    indices: tuple[int, ...]

@@ -140,6 +140,8 @@ class FakeRunner:
         match request:
             case requests.TryPickling():
                 return Answer([None if world.can_pickle else "a lambda"])
+            case requests.FindSetupMistake():
+                return Answer([None])
             case requests.CountShards():
                 return Answer([world.shards])
             case requests.TimeSamples():

@@ -14,15 +14,21 @@ import torch
 
 from autotune.core.errors import UsageError
 from autotune.core.job import Job
-from autotune.inside.builtin.models import load_model
+from autotune.inside.builtin.fitting.assumptions import assume
+from autotune.inside.builtin.live import load_live_objects
+from autotune.inside.builtin.models import NamedModel, load_model
+from autotune.inside.builtin.snippet import Snippet
 from autotune.inside.builtin.step import Trainer
 from autotune.inside.builtin.targets import load_target
 from autotune.inside.driver.device import open_device
 from autotune.inside.driver.driver import Driver
 from autotune.inside.driver.ranks import announce_rank, join_ranks
 from autotune.inside.driver.serve import serve
+from autotune.inside.handles import target_handles
 from autotune.inside.link import Link
+from autotune.wire.heartbeat import Phase
 from autotune.wire.messages import Launch
+from autotune.wire.replies import Fitted
 
 
 def run_rank(local_rank: int, launch: Launch) -> NoReturn:
@@ -44,8 +50,19 @@ def run_rank(local_rank: int, launch: Launch) -> NoReturn:
     os._exit(status)
 
 
+def _fit(job: Job, launch: Launch, link: Link, local_rank: int) -> None:
+    model = NamedModel(job)
+    kind, device = model.kind(), open_device(job.device, local_rank)
+    if job.ranks > 1:
+        join_ranks(launch, link.heartbeats.rank, device.handle, link.heartbeat)
+    assumed = assume(job, model, kind, load_target(job), link.heartbeat)
+    link.heartbeat.phase = Phase.IDLE
+    link.send(Fitted(assumed.model_dump()))
+    link.receive()
+
+
 def _train(launch: Launch, local_rank: int) -> None:
-    job = Job(**launch.job)
+    job = Job(**launch.job).with_options({"assumed": launch.briefing.assumed})
     rank = (job.node_rank or 0) * job.ranks_per_node + local_rank
     link = Link(launch.folder, rank, job.ranks_per_node)
     if job.ranks > 1:
@@ -53,19 +70,26 @@ def _train(launch: Launch, local_rank: int) -> None:
     sys.path.insert(0, str(Path.cwd()))
     sys.path += [path for path in launch.import_paths if path not in sys.path]
     try:
+        if launch.briefing.live_objects:
+            load_live_objects(launch.briefing.live_objects)
+        if job.model_library and job.assumed is None:
+            _fit(job, launch, link, local_rank)
+            return
         # Load the model first: a misspelt name should not wait for a slow dataset.
         model = load_model(job)
         device = open_device(job.device, local_rank)
         if job.ranks > 1:
             join_ranks(launch, rank, device.handle, link.heartbeat)
-        loader = load_target(job, link.heartbeats)
+        target = load_target(job)
+        loader = target.loader(link.heartbeats, job.ranks)
         trainer = Trainer(job, model, device)
     except UsageError as error:
         link.send(error.as_reply())
         link.receive()
         return
     driver = Driver(job, link, loader, device, trains=trainer.trains)
-    for batch in serve(driver, has_step=model is not None):
+    handles = target_handles(driver, target.built, target.location)
+    for batch in serve(driver, model is not None, handles, Snippet(job, target, loader).lines()):
         try:
             driver.losses.add_loss(trainer.step(batch, driver.accumulation))
         except (Exception, SystemExit) as error:

@@ -72,13 +72,16 @@ def _own_loss(output: Any) -> Any:
     return sum(parts) if all_scalars else None
 
 
+def prediction_of(output: Any) -> Any:
+    first = output[0] if isinstance(output, list | tuple) else output
+    return first if isinstance(first, torch.Tensor) else _field(output, _PREDICTION_NAMES)
+
+
 def _loss(output: Any, labels: Any) -> torch.Tensor:
     own: torch.Tensor | None = _own_loss(output)
     if own is not None:
         return own
-    prediction = output[0] if isinstance(output, list | tuple) else output
-    if not isinstance(prediction, torch.Tensor):
-        prediction = _field(output, _PREDICTION_NAMES)
+    prediction = prediction_of(output)
     if prediction is None or not isinstance(labels, torch.Tensor):
         raise TypeError("the model returned no loss, and the batch has no labels to compute one")
     if labels.is_floating_point():

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from autotune.core.errors import UsageError, blamed_on_user
 from autotune.core.job import Job
 from autotune.inside import batches
+from autotune.inside.builtin.fitting.steps import FittedStep
 from autotune.inside.builtin.losses import DefaultStep
 from autotune.inside.builtin.user_code import resolve
 from autotune.inside.driver.device import Device
@@ -50,7 +51,8 @@ class Trainer:
 
     def _step_function(self, model: torch.nn.Module) -> Any:
         if not self._job.step:
-            return DefaultStep(model)
+            assumed = self._job.assumed
+            return FittedStep(model, assumed) if assumed and assumed.task else DefaultStep(model)
         step = resolve(self._job.step, "--step")
         if not callable(step):
             remedy = "Name a function step(model, batch) that returns the loss."

@@ -2,47 +2,141 @@
 
 import inspect
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from autotune import presets
+from autotune.core.assumed import Assumed
 from autotune.core.errors import UsageError, blamed_on_user
 from autotune.core.job import Job
-from autotune.frameworks import lightning
-from autotune.inside.builtin.user_code import build, call, resolve
+from autotune.frameworks import lightning, webdataset
+from autotune.inside.builtin.models import library
+from autotune.inside.builtin.user_code import build, is_factory, make_callable, resolve
+from autotune.inside.hooks.marks import site_of
+from autotune.inside.hooks.patches import around
+from autotune.inside.hooks.settings import TorchLoader
 from autotune.inside.loader.base import Loader
 from autotune.inside.loader.wrap import wrap, wrap_subclass
+from autotune.inside.loader.wrappers import Wrapper, wrapper_of
 from autotune.wire.heartbeat import HeartbeatFile
 
 
-def load_target(job: Job, heartbeats: HeartbeatFile) -> Loader:
+@dataclass(frozen=True)
+class Target:
+    built: Any  # what TARGET gave
+    template: TorchLoader
+    is_own: bool  # the user built the loader, and not only its dataset
+    parameter: inspect.Parameter | None  # for a transform, unless --arg fills it
+    wrapper: Wrapper | None = None
+
+    @property
+    def takes_transform(self) -> bool:
+        return self.parameter is not None
+
+    @property
+    def needs_transform(self) -> bool:
+        return bool(self.parameter and self.parameter.default is self.parameter.empty)
+
+    @property
+    def location(self) -> str | None:
+        """Where the user built the loader."""
+        return vars(self.template).get("_dltune_location") if self.is_own else None
+
+    def loader(self, heartbeats: HeartbeatFile, ranks: int) -> Loader:
+        with blamed_on_user("Preparing the loader"):
+            if self.wrapper:
+                return self.wrapper.loader(heartbeats, ranks > 1)
+            if self.is_own:
+                return wrap_subclass(self.template, heartbeats, splits_among_ranks=ranks > 1)
+            return wrap(self.template, heartbeats, is_own=False, splits_among_ranks=ranks > 1)
+
+
+def load_target(job: Job) -> Target:
     assert job.target is not None
-    target = build(job.target, job.args, "TARGET", "--arg")
-    collate = _collate(job.collate) if job.collate else None
+    around(DataLoader, "__init__", _note_location)
+    built, parameter = _build(job, job.target)
+    collate = make_callable(job.collate, "--collate") if job.collate else None
+    collate = collate or assumed_collate(job.assumed or Assumed())
     with blamed_on_user(f"Preparing {job.target}"):
-        if lightning.is_data_module(target):
-            target = lightning.training_loader(target, job.target, DataLoader)
-        if isinstance(target, DataLoader):
-            loader = wrap_subclass(target, heartbeats, splits_among_ranks=job.ranks > 1)
-            loader.template.collate_fn = collate or loader.template.collate_fn
-            return loader
-        _require_dataset(target, job.target)
-        template = DataLoader(target, collate_fn=collate)
-        return wrap(template, heartbeats, is_own=False, splits_among_ranks=job.ranks > 1)
+        own = built
+        if lightning.is_data_module(built):
+            own = lightning.training_loader(built, job.target, DataLoader)
+        wrapper = wrapper_of(own)
+        own = wrapper.inner if wrapper else own
+        if isinstance(own, DataLoader):
+            own.collate_fn = collate or own.collate_fn
+            return Target(built, own, True, parameter, wrapper)
+        _require_dataset(own, job.target)
+        size = None if webdataset.forms_batches(own) else 1
+        return Target(built, DataLoader(own, size, collate_fn=collate), False, parameter)
 
 
-def _collate(spec: str) -> Any:
-    found = resolve(spec, "--collate")
-    if inspect.isclass(found) or (inspect.isfunction(found) and not _takes_arguments(found)):
-        found = call(found, {}, spec, "a factory that sets")
-    if not callable(found):
-        remedy = "Name a function that takes a list of samples."
-        raise UsageError(f"--collate {spec} cannot be called.", remedy)
-    return found
+def _note_location(own: Any, loader: TorchLoader, /, *arguments: Any, **keywords: Any) -> None:
+    own(loader, *arguments, **keywords)
+    vars(loader)["_dltune_location"] = site_of(loader).location
 
 
-def _takes_arguments(function: Any) -> bool:
-    return bool(inspect.signature(function).parameters)
+def _build(job: Job, spec: str) -> tuple[Any, inspect.Parameter | None]:
+    """Build the target with its transform. Also return the parameter that takes one."""
+    found, arguments = resolve(spec, "TARGET"), dict[str, Any](job.args)
+    parameter = _transform_parameter(found)
+    is_free = parameter is not None and arguments.get("transform") is None
+    transform = _transform(job)
+    if job.transform and "transform" in arguments:
+        raise UsageError("The transform is given twice.", "Drop --arg transform.")
+    if parameter and is_free:
+        if (
+            transform is None
+            and parameter.default is parameter.empty
+            and "transform" not in arguments
+        ):
+            if not job.model_library or (job.assumed and not job.assumed.transform):
+                raise UsageError(f"{spec} needs a transform.", "Pass --transform MODULE:FN.")
+            arguments["transform"] = torch.nn.Identity()
+        elif transform is not None:
+            arguments["transform"] = transform
+        return build(spec, arguments, "TARGET", "--arg"), parameter
+    built = build(spec, arguments, "TARGET", "--arg")
+    if transform is not None:
+        if not hasattr(built, "transform"):
+            raise UsageError(
+                f"{spec} has no transform argument or attribute for --transform.",
+                "Apply it in the dataset, or in a --collate function.",
+            )
+        built.transform = transform
+    return built, None
+
+
+def _transform_parameter(found: Any) -> inspect.Parameter | None:
+    try:
+        return inspect.signature(found).parameters.get("transform") if is_factory(found) else None
+    except (TypeError, ValueError):
+        return None
+
+
+def _transform(job: Job) -> Any:
+    if job.transform:
+        return make_callable(job.transform, "--transform")
+    assumed = job.assumed
+    if assumed and assumed.transform == "crop" and not assumed.collate:
+        library("torchvision", "The usual transform")
+        return presets.image_transform(assumed.transform_size or 224)
+    return None
+
+
+def assumed_collate(assumed: Assumed, in_collate: bool = False) -> Any:
+    """``in_collate`` has it apply also the transform that the dataset would be given."""
+    if assumed.collate == "tokens":
+        return presets.PadTokens(assumed.pad_token_id or 0)
+    if assumed.collate == "detections":
+        return presets.collate_detections
+    if assumed.collate or (in_collate and assumed.transform):
+        library("torchvision", "The usual transform")
+        return presets.CollateImages(assumed.transform_size or 224, assumed.transform == "crop")
+    return None
 
 
 def _require_dataset(target: Any, name: str) -> None:

@@ -9,10 +9,15 @@ from types import ModuleType
 from typing import Any
 
 from autotune.core.errors import UsageError, blamed_on_user, suggest
+from autotune.core.job import is_live
+
+live_objects: dict[str, Any] = {}  # that were passed from Python, by their key in the job
 
 
 def resolve(spec: str, option: str) -> Any:
     """Return the object that ``package.module:object`` or ``path/file.py:object`` names."""
+    if is_live(spec):
+        return live_objects[option.lstrip("-").lower()]
     where, _, name = spec.rpartition(":")
     if not where or not name:
         remedy = "Write package.module:object or path/file.py:object."
@@ -48,13 +53,18 @@ def _make_importable(path: Path) -> str:
     """Return the file's module name. Spawned workers import it by that name too."""
     if not path.is_file():
         raise UsageError(f"There is no file {path}.", f"Give its path from {Path.cwd()}.")
+    name, folders = module_of(path)
+    sys.path[:0] = map(str, folders[::-1])
+    return name
+
+
+def module_of(path: Path) -> tuple[str, list[Path]]:
+    """Return a file's module name, and the folders that its imports need on the path."""
     parts, root = [path.stem], path.resolve().parent
-    sys.path.insert(0, str(root))
     while (root / "__init__.py").exists():
         parts.insert(0, root.name)
         root = root.parent
-    sys.path.insert(0, str(root))
-    return ".".join(parts)
+    return ".".join(parts), list(dict.fromkeys([path.resolve().parent, root]))
 
 
 def call(factory: Callable[..., Any], arguments: Mapping[str, Any], name: str, option: str) -> Any:
@@ -90,7 +100,7 @@ def _check_arguments(
 def build(spec: str, arguments: Mapping[str, Any], option: str, argument_option: str) -> Any:
     """Return the instance that ``spec`` names, or that the class or factory it names makes."""
     found = resolve(spec, option)
-    if _is_factory(found):
+    if is_factory(found):
         return call(found, arguments, spec, argument_option)
     if arguments:
         raise UsageError(
@@ -100,6 +110,24 @@ def build(spec: str, arguments: Mapping[str, Any], option: str, argument_option:
     return found
 
 
-def _is_factory(found: Any) -> bool:
+def make_callable(spec: str, option: str) -> Any:
+    """Return the collate function or transform that ``spec`` names, or that its factory makes."""
+    found = resolve(spec, option)
+    if makes_a_callable(found):
+        found = call(found, {}, spec, "a factory that sets")
+    if not callable(found):
+        takes = "a list of samples" if option == "--collate" else "one image"
+        raise UsageError(f"{option} {spec} cannot be called.", f"Name a function of {takes}.")
+    return found
+
+
+def makes_a_callable(found: Any) -> bool:
+    if not inspect.isfunction(found):
+        return inspect.isclass(found)
+    first = next(iter(inspect.signature(found).parameters.values()), None)
+    return first is None or first.default not in (first.empty, None)
+
+
+def is_factory(found: Any) -> bool:
     is_instance = any(hasattr(found, name) for name in ("forward", "__getitem__", "__iter__"))
     return inspect.isclass(found) or (callable(found) and not is_instance)

@@ -105,7 +105,7 @@ class SamplePool:
         return _Chunk(count, wall_s, cpu_s, size_bytes, len(batches.tensors(batch)))
 
     def _collate(self, samples: Any) -> Any:
-        return self._driver.tracer.collate(self._loader.template.collate_fn, samples)
+        return self._driver.tracer.collate(self._loader.collate_fn, samples)
 
     def _summarize(self, chunks: list[_Chunk]) -> SampleCosts:
         first, later = chunks[0], chunks[1:] or chunks

@@ -9,28 +9,33 @@ import os
 import pickle
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from autotune.core import placeholders
 from autotune.core.error_text import exhausted_resource
 from autotune.core.errors import UsageError
 from autotune.core.job import Job
+from autotune.frameworks.argparse import record_parsers
 from autotune.inside.driver import culprits, trainers
 from autotune.inside.driver.device import open_script_device
 from autotune.inside.driver.driver import Driver
 from autotune.inside.driver.script_batches import ScriptBatches
 from autotune.inside.driver.script_link import ScriptLink
 from autotune.inside.driver.serve import failure, serve
+from autotune.inside.driver.setup_mistakes import setup_mistake
+from autotune.inside.driver.unfed_steps import UnfedSteps
+from autotune.inside.handles import script_handles
 from autotune.inside.hooks.discovery import Discovery, Identity
 from autotune.inside.hooks.large_opens import announce_large_opens
-from autotune.inside.hooks.patches import install_hooks
+from autotune.inside.hooks.patches import install_hooks, new_iterator
 from autotune.inside.hooks.settings import TorchLoader, settings_of
 from autotune.inside.loader.base import END, Iterate, copy_with, only_groups_indices
+from autotune.inside.loader.endless import keep_generators_open, never_ends
 from autotune.inside.loader.trial_tracer import TrialTracer
 from autotune.inside.loader.wrap import wrap
 from autotune.wire.frames import describe, is_at
@@ -54,13 +59,18 @@ class EndlessEpoch:
         self._job, self._facts = Job(**launch.job), launch.briefing.facts
         self._script = ScriptLink(launch, self._job.nnodes, self._failure, self._ended)
         self._discovery, self._was_briefed = Discovery(), self._facts is not None
-        self.built = self._discovery.built
+        self._unfed, self._parsers = UnfedSteps(self._job.hang_timeout), record_parsers()
+        self._iterated: dict[Identity, tuple[TorchLoader, Iterate]] = {}  # until one is chosen
         self._driver: Driver | None = None
         self._batches: Iterator[Any] = iter(())
         self._last_traced: tuple[TrialTracer, Any] | None = None  # and its dataset
         self._is_serving = False
         self._left_training_at: float | None = None
         self._steps, self._delivered = 0, Counter[Identity]()
+
+    def built(self, loader: TorchLoader) -> None:
+        self._discovery.built(loader)
+        self._unfed.has_loader = True
 
     def length(self, own: Callable[..., int], loader: TorchLoader) -> int:
         length = own(loader)
@@ -75,6 +85,8 @@ class EndlessEpoch:
         self._steps += 1
         if self._steps == 1:
             trainers.stop_uploads()
+        if not self._facts and (refusal := self._unfed.add_step()):
+            self._script.end(refusal.as_reply())
         if self._driver:
             self._driver.losses.add_loss(tensors)
 
@@ -84,7 +96,9 @@ class EndlessEpoch:
         batches, identity = _Batches(self.next, loader), self._discovery.identity(loader)
         batches.identity, batches.own_iter = identity, own
         self._discovery.passes[identity] += 1
+        keep_generators_open(loader)
         if not self._facts:
+            self._iterated[identity] = loader, own
             batches.own = own(self._traced(loader))
         elif not self._is_training_pass(identity):
             self._left_training_at = self._left_training_at or time.perf_counter()
@@ -93,7 +107,7 @@ class EndlessEpoch:
 
     def _traced(self, loader: TorchLoader) -> TorchLoader:
         """Until the training loader is known, read in this process, where a fault can be named."""
-        tracer = TrialTracer(self._script.connect().heartbeats, None, loader.dataset)
+        tracer = _FirstReads(self._script, self._job, loader)
         self._last_traced = tracer, loader.dataset
         if loader.worker_init_fn or isinstance(loader.dataset, IterableDataset):
             return loader  # it may not work without its workers
@@ -120,7 +134,7 @@ class EndlessEpoch:
     def _ended(self) -> object:
         """Say how many batches the script took, so that the next launch can hold it back."""
         try:
-            facts = self._facts or _training_loader(self._discovery, self._job.loader, True)
+            facts = self._facts or self._training_loader(has_ended=True)
         except UsageError as error:
             return error.as_reply()
         if not self._was_briefed:  # it saw the true len(loader), which the next launch will not
@@ -136,7 +150,7 @@ class EndlessEpoch:
 
     def next(self, batches: _Batches) -> Any:
         try:
-            self._facts = self._facts or _training_loader(self._discovery, self._job.loader)
+            self._facts = self._facts or self._training_loader()
         except UsageError as error:
             self._script.end(error.as_reply())
         batches.is_served = batches.is_served or self._is_training_pass(batches.identity)
@@ -160,13 +174,16 @@ class EndlessEpoch:
                 link.heartbeat.progress += 1
                 link.heartbeat.phase = link.heartbeat.phase if self._facts else Phase.STARTING
         self._discovery.delivered(batches.identity)
+        self._unfed.add_batch()
         return batch
 
     def _serve(self, batches: _Batches) -> Any:
         self._is_serving = True
         if self._driver is None:
             self._driver = self._new_driver(batches.loader, batches.own_iter)
-            self._batches = serve(self._driver, has_step=True)
+            assert self._facts is not None
+            found = script_handles(self._driver, self._facts.location, self._parsers)
+            self._batches = serve(self._driver, True, found)
         elif self._left_training_at:
             self._driver.paused_s += time.perf_counter() - self._left_training_at
         self._left_training_at = None
@@ -181,7 +198,8 @@ class EndlessEpoch:
         link, kind = self._script.connect(), self._facts.device
         try:
             device = open_script_device(kind)
-            loader = wrap(template, link.heartbeats, iterate=own_iter)
+            iterate = DataLoader.__iter__ if own_iter is new_iterator else own_iter
+            loader = wrap(template, link.heartbeats, iterate=iterate)
         except UsageError as error:
             self._script.end(error.as_reply())
         is_passed = "batch_size" in placeholders.knobs(self._job.command)
@@ -191,25 +209,47 @@ class EndlessEpoch:
             loader.stated_batch_size = getattr(batching, "batch_size", len(first_batch))
         return Driver(self._job, link, loader, device, self._facts)
 
+    def _training_loader(self, has_ended: bool = False) -> ScriptFacts | None:
+        """Return the loader to tune, once that is clear."""
+        discovery = self._discovery
+        if not (found := discovery.training_loaders(has_ended)):
+            return None
+        one = _chosen(found, self._job.loader)
+        others = tuple(other.key for other in found if other != one)
+        uses = (found[one], discovery.earlier_passes.get(one, 0), others)
+        facts = ScriptFacts(one.location, one.key, one.ordinal, discovery.device, *uses)
+        (loader, own), self._iterated = self._iterated[one], {}
+        facts = replace(facts, mark=one.mark, makes_own_iterators=own is new_iterator)
+        return replace(facts, never_ends=never_ends(loader))
 
-def _training_loader(
-    discovery: Discovery, wanted: str | None, has_ended: bool = False
-) -> ScriptFacts | None:
-    """Return the loader to tune, once that is clear. ``wanted`` is the value of --loader."""
-    if not (found := discovery.training_loaders(has_ended)):
-        return None
+
+def _chosen(found: Collection[Identity], wanted: str | None) -> Identity:
+    """``wanted`` is the value of --loader."""
     places = ", ".join(loader.location for loader in found)
     if len(found) > 1 and not wanted:
         message = f"The script trains on {len(found)} loaders, built at {places}."
         raise UsageError(message, "Choose one with --loader FILE:LINE.")
-    for one, per_step in found.items():
+    for one in found:
         if not wanted or is_at(one.location, wanted):
-            others = tuple(other.key for other in found if other != one)
-            uses = (per_step, discovery.earlier_passes.get(one, 0), others)
-            facts = ScriptFacts(one.location, one.key, one.ordinal, discovery.device, *uses)
-            return replace(facts, mark=one.mark)
+            return one
     message = f"No training loader is built at {wanted}."
     raise UsageError(message, f"Give --loader one of: {places}.")
+
+
+class _FirstReads(TrialTracer):
+    """Refuses a script whose samples all fail, before one of them is blamed."""
+
+    def __init__(self, script: ScriptLink, job: Job, loader: TorchLoader) -> None:
+        super().__init__(script.connect().heartbeats, None, loader.dataset)
+        self._script, self._job, self._loader = script, job, loader
+        self._has_looked = isinstance(loader.dataset, IterableDataset)
+
+    def _note_error(self, *arguments: Any, **keywords: Any) -> None:
+        if not (self._has_looked or get_worker_info()):
+            self._has_looked = True
+            if mistake := setup_mistake(self._job, self._loader, self._heartbeat):
+                self._script.end(mistake.as_reply())
+        super()._note_error(*arguments, **keywords)
 
 
 class _Batches(ScriptBatches):

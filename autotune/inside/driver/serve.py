@@ -2,7 +2,8 @@
 
 import multiprocessing
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,22 +20,29 @@ from autotune.inside.driver.finiteness import NotFinite
 from autotune.inside.driver.length_columns import look_up_lengths
 from autotune.inside.driver.mutation import find_mutation
 from autotune.inside.driver.ranks import UnevenStreams
+from autotune.inside.driver.setup_mistakes import setup_mistake
 from autotune.inside.driver.steps import step_on_longest, time_step
 from autotune.inside.driver.timing import measure
+from autotune.inside.hooks.sample_files import listed_file
 from autotune.inside.loader.fake_worker import count_shards, pose_as_only_worker
 from autotune.inside.loader.order import advances_its_epoch, repeats_despite_set_epoch
 from autotune.inside.loader.pickling import why_not_picklable
 from autotune.wire import requests
 from autotune.wire.frames import definition_of, describe
+from autotune.wire.handles import Handle
 from autotune.wire.heartbeat import Phase
 from autotune.wire.loading import ProfileLoading
 from autotune.wire.replies import RankError, Workload
 
 
-def serve(driver: Driver, has_step: bool) -> Iterator[Any]:
+def serve(
+    driver: Driver, has_step: bool, handles: Sequence[Handle], snippet: Sequence[str] = ()
+) -> Iterator[Any]:
     """Answer requests until there are no more. Yields each batch that is to get a step."""
     link, pool = driver.link, SamplePool(driver)
-    reply: object = _workload(driver, has_step)
+    reply: object = replace(
+        _workload(driver, has_step), handles=tuple(handles), snippet=tuple(snippet)
+    )
     while True:
         link.heartbeat.phase = Phase.IDLE
         link.heartbeat.progress += 1
@@ -84,6 +92,13 @@ def _answer(driver: Driver, pool: SamplePool, request: requests.Request[Any]) ->
             return find_mutation(driver, request)
         case requests.CompareOrders():
             return repeats_despite_set_epoch(driver.loader.template)
+        case requests.FindSetupMistake():
+            if mistake := setup_mistake(driver.job, driver.loader.template, driver.link.heartbeat):
+                raise mistake
+            return None
+        case requests.NameFiles():
+            files = {index: listed_file(driver.loader.dataset, index) for index in request.indices}
+            return {index: file for index, file in files.items() if file}
         case requests.TryPickling():
             return why_not_picklable(driver.loader.template)
     raise TypeError(f"unknown request {request!r}")
@@ -113,9 +128,18 @@ def failure(driver: Driver, error: BaseException) -> object:
     )
 
 
+def _forced_persistence(driver: Driver) -> bool | None:
+    script = driver.script
+    if script.never_ends if script else driver.loader.never_ends:
+        return True
+    return False if script and script.makes_own_iterators else None
+
+
 def _workload(driver: Driver, has_step: bool) -> Workload:
     loader, device = driver.loader, driver.device.info()
     own, own_init = loader.own_settings(), loader.template.worker_init_fn
+    persists = _forced_persistence(driver)
+    own = own if persists is None else own.but(persistent_workers=persists)
     start_method = multiprocessing.get_start_method(allow_none=True)
     return Workload(
         device=device,
@@ -139,6 +163,8 @@ def _workload(driver: Driver, has_step: bool) -> Workload:
         own_settings=own.but(pin_memory=own.pin_memory and device.can_pin)
         if loader.is_own
         else None,
+        lists_files=loader.can_replay and bool(listed_file(loader.dataset, 0)),
+        forced_persistence=persists,
         bypassed_class=loader.bypassed_class,
         sampler_bytes=loader.sampler_bytes,
         default_start_method=start_method or multiprocessing.get_all_start_methods()[0],

@@ -1,6 +1,8 @@
 """Patching torch, so that a script's loaders and backward passes can be followed."""
 
 import functools
+import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -31,6 +33,21 @@ class Hooks(Protocol):
         """Called once a backward pass from these tensors has returned."""
 
 
+def new_iterator(loader: TorchLoader) -> Iterator[Any]:
+    return loader._get_iterator()
+
+
+def _files_of_methods(kind: type[TorchLoader]) -> set[str]:
+    """Return where the subclasses that leave the making of iterators to torch are defined."""
+    if kind._get_iterator is not DataLoader._get_iterator:
+        return set()
+    subclasses = kind.__mro__[: kind.__mro__.index(DataLoader)]
+    methods = (
+        inspect.unwrap(m) for one in subclasses for m in vars(one).values() if inspect.isfunction(m)
+    )
+    return {method.__code__.co_filename for method in methods if hasattr(method, "__code__")}
+
+
 def install_hooks(hooks: Hooks) -> None:
     def init(own: Any, loader: TorchLoader, /, *arguments: Any, **keywords: Any) -> None:
         own(loader, *arguments, **keywords)
@@ -39,6 +56,12 @@ def install_hooks(hooks: Hooks) -> None:
     def backward(own: Callable[..., None], tensors: Any, *arguments: Any, **keywords: Any) -> None:
         own(tensors, *arguments, **keywords)
         hooks.backward(tensors)
+
+    def get_iterator(own: Any, loader: TorchLoader) -> Any:
+        """Follow a subclass that asks for torch's iterator itself, without ``__iter__``."""
+        caller = sys._getframe(2).f_code.co_filename  # past ``around``
+        is_direct = caller in _files_of_methods(type(loader))
+        return hooks.iterate(new_iterator, loader) if is_direct else own(loader)
 
     def patch(kind: type[TorchLoader]) -> None:
         # Patch only classes that make their own iterator: other subclasses call DataLoader's.
@@ -53,5 +76,6 @@ def install_hooks(hooks: Hooks) -> None:
         patch(kind)
 
     patch(DataLoader)
+    around(DataLoader, "_get_iterator", get_iterator)
     DataLoader.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment,method-assign]
     around(torch.autograd, "backward", backward)

@@ -18,6 +18,7 @@ import numpy as np
 from torch.utils.data import Subset, _DatasetKind, get_worker_info
 
 from autotune.inside.hooks.heartbeat import start_heartbeat
+from autotune.inside.hooks.sample_files import file_in_error, listed_file
 from autotune.wire.frames import describe
 from autotune.wire.heartbeat import NO_INDEX, Heartbeat, HeartbeatFile, Phase
 from autotune.wire.replies import BadSample
@@ -191,7 +192,9 @@ class Tracer:
         rank, raised = self._heartbeats.rank, describe(error)
         told, is_worker = self._heartbeats.instructions, self._worker is not None
         is_restarting = is_worker and told.starts > 1 and not self._heartbeat.progress
-        where = (in_collate, oddity, told.loader, is_restarting)
+        file = None if in_collate else file_in_error(error)
+        file = file or (None if index is None else listed_file(self._dataset, index))
+        where = (in_collate, oddity, told.loader, is_restarting, file)
         self._note(BadSample(rank, self._worker, index, batch, raised, *where))
         self._heartbeat.phase = self._resting
 

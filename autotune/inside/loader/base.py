@@ -29,10 +29,18 @@ def only_groups_indices(batch_sampler: Any) -> bool:
     return type(batch_sampler) is BatchSampler or torchdata.is_plain_batch_sampler(batch_sampler)
 
 
+def unstarted_copy(loader: TorchLoader) -> TorchLoader:
+    """Leave out any iterator that a subclass keeps, which its ``__del__`` may also end."""
+    twin = copy.copy(loader)
+    kept = [name for name, value in vars(twin).items() if isinstance(value, Iterator)]
+    vars(twin).update(torchdata.UNSTARTED_FIELDS | dict.fromkeys(kept), _iterator=None)
+    return twin
+
+
 def copy_with(loader: TorchLoader, settings: Settings) -> TorchLoader:
     """Return an unstarted copy, which keeps whatever else a subclass has."""
-    twin = copy.copy(loader)
-    vars(twin).update(torchdata.UNSTARTED_FIELDS, _iterator=None, timeout=0)
+    twin = unstarted_copy(loader)
+    twin.timeout = 0
     apply_settings(twin, settings, only_groups_indices(loader.batch_sampler))
     return twin
 
@@ -49,6 +57,8 @@ class Loader(ABC):
     splits_itself: ClassVar[bool]
     sampler_bytes = distinct_samples = 0
     population: int | None = None
+    is_split_for_ranks = False  # by trials, since the user's sampler does not
+    never_ends = False  # the sampler that the user gave it
 
     def __init__(
         self, template: TorchLoader, heartbeats: HeartbeatFile, is_own: bool, iterate: Iterate
@@ -56,6 +66,7 @@ class Loader(ABC):
         self.template, self.is_own, self._iterate = template, is_own, iterate
         self._heartbeats, self._heartbeat = heartbeats, heartbeats.of(None)
         self.dataset: Any = template.dataset
+        self.collate_fn: Callable[[Any], Any] = template.collate_fn
         self.collates = template.batch_sampler is not None
         self.forms_batches = only_groups_indices(template.batch_sampler)
         self.stated_batch_size: int | None = None  # of a script's own batch sampler

@@ -25,6 +25,10 @@ def pose_as_only_worker(loader: TorchLoader) -> None:
         loader.worker_init_fn(0)
 
 
+def stop_posing() -> None:
+    worker_state._worker_info = None
+
+
 def _has_work_for(dataset: Any, worker: int, workers: int) -> bool:
     _pose_as(worker, workers, dataset)
     try:
@@ -35,7 +39,7 @@ def _has_work_for(dataset: Any, worker: int, workers: int) -> bool:
                 return any(True for _ in dataset)
         return False
     finally:
-        worker_state._worker_info = None
+        stop_posing()
 
 
 def count_shards(dataset: Any, max_s: float) -> int | None:

@@ -56,6 +56,7 @@ class IndexedLoader(Loader):
         if splits_among_ranks and is_plain:
             shuffles = not self.is_own or type(sampler) is RandomSampler
             sampler = DistributedSampler(self.dataset, shuffle=shuffles)
+            self.is_split_for_ranks = True
         elif not self.is_own:
             sampler = Shuffle(len(self.dataset))
             self.sampler_bytes = len(sampler) * _SAMPLER_BYTES_PER_SAMPLE

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from autotune.core.errors import UsageError
 from autotune.inside.loader.thinned import Thinned, read_count
 from autotune.wire.requests import Order
 
@@ -58,7 +59,15 @@ class IndexSource:
             first_pass: Iterable[Any] = self.sampler.starting_at(start)
         else:
             first_pass = islice(self.sampler, start, None)
-        return chain(first_pass, chain.from_iterable(self.sampler for _ in count()))
+        return chain(first_pass, self._later_passes())
+
+    def _later_passes(self) -> Iterator[Any]:
+        while True:
+            items = iter(self.sampler)
+            if not (first := list(islice(items, 1))):
+                remedy = "Have its __iter__ start anew each time, or never end."
+                raise UsageError("The sampler gives nothing on a second pass.", remedy)
+            yield from chain(first, items)
 
     def batches(self, start: int, batch_size: int | None) -> Iterator[Any]:
         """Yield full batches without end; ``start`` counts the sampler's items."""

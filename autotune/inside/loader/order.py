@@ -12,15 +12,15 @@ _SHUFFLING = re.compile(r"shuffle|randperm|permutation|multinomial|choices?$|ran
 _COMPARED_BATCHES, _MIN_INDICES = 8, 8
 
 
-def _nested(sampler: Any) -> Iterator[Any]:
+def nested_samplers(sampler: Any) -> Iterator[Any]:
     yield sampler
     for name in ("sampler", "batch_sampler"):
         if (inner := getattr(sampler, name, None)) is not None and inner is not sampler:
-            yield from _nested(inner)
+            yield from nested_samplers(inner)
 
 
 def has_set_epoch(loader: TorchLoader) -> bool:
-    return any(hasattr(one, "set_epoch") for one in _nested(loader._index_sampler))
+    return any(hasattr(one, "set_epoch") for one in nested_samplers(loader._index_sampler))
 
 
 def _shuffles(sampler: Any) -> bool:
@@ -38,13 +38,13 @@ def repeats_shuffle(loader: TorchLoader, epochs: Sequence[list[Any]]) -> bool:
         return False
     numbers = [int(number) for number in re.findall(r"(?<![a-z\d])\d+", starts[0])]
     is_mixed = len(numbers) >= _MIN_INDICES and numbers != sorted(numbers)
-    return is_mixed and any(map(_shuffles, _nested(loader._index_sampler)))
+    return is_mixed and any(map(_shuffles, nested_samplers(loader._index_sampler)))
 
 
 def repeats_despite_set_epoch(loader: TorchLoader) -> bool:
     epochs = []
     for epoch in range(3):
-        for one in _nested(loader._index_sampler):
+        for one in nested_samplers(loader._index_sampler):
             if hasattr(one, "set_epoch"):
                 one.set_epoch(epoch)
         epochs.append(list(islice(loader._index_sampler, _COMPARED_BATCHES)))

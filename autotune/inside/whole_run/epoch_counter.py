@@ -27,8 +27,8 @@ class EpochCounter:
     The two differ where a loop takes a fixed number of steps from an endless iterator.
     """
 
-    def __init__(self) -> None:
-        self.epoch = 0
+    def __init__(self, in_libraries_too: bool) -> None:
+        self.epoch, self._frames = 0, running_frames if in_libraries_too else users_frames
         self._variable: tuple[CodeType, str, int] | None = None  # and its first value
         self._has_looked = False
 
@@ -43,7 +43,7 @@ class EpochCounter:
             self._has_looked, self.epoch = True, 1
             found = (
                 (frame.f_code, name, value)
-                for frame in reversed(users_frames())
+                for frame in reversed(list(self._frames()))
                 for name, value in frame.f_locals.items()
                 if type(value) is int and _NAME.fullmatch(name)
             )

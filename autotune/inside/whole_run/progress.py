@@ -25,11 +25,16 @@ class Progress:
     """Only one rank on each node ``reports``. ``tallies`` is a live view."""
 
     def __init__(
-        self, link: Link, plan: RunScript, tallies: Collection[Tally], reports: bool
+        self,
+        link: Link,
+        plan: RunScript,
+        tallies: Collection[Tally],
+        reports: bool,
+        counter: EpochCounter,
     ) -> None:
         self._link, self._plan, self._tallies, self.reports = link, plan, tallies, reports
         self._lock = threading.RLock()  # a script may fetch in one thread, and step in another
-        self._counter = EpochCounter()
+        self._counter = counter
         self._device: Device | None = None
         self.steps = self._epochs_ended = self._steps_in_ended = self._most_written_bytes = 0
         self.started = self._next_reading_at = math.inf

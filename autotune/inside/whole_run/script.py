@@ -24,6 +24,8 @@ from autotune.inside.hooks.patches import install_hooks
 from autotune.inside.hooks.settings import TorchLoader, apply_settings, length_of
 from autotune.inside.link import Link
 from autotune.inside.loader.base import Iterate, only_groups_indices
+from autotune.inside.loader.endless import keep_generators_open, repeated_batches
+from autotune.inside.whole_run.epoch_counter import EpochCounter
 from autotune.inside.whole_run.passes import Channels, has_sampler, samples_in
 from autotune.inside.whole_run.progress import WARMING_STEPS, Progress
 from autotune.inside.whole_run.roles import Roles
@@ -81,7 +83,8 @@ class WholeRun:
             reports = self._script.is_first_on_node
             self._channels = Channels(link.heartbeats)
             self._losses = LossWatch(link.heartbeats.rank, self._facts.batches_per_step + 1)
-            self._progress = Progress(link, self._plan, self._tallies.values(), reports)
+            counter = EpochCounter(in_libraries_too=self._facts.never_ends)
+            self._progress = Progress(link, self._plan, self._tallies.values(), reports, counter)
             if not reports:
                 link.send(None)
         return link
@@ -91,7 +94,10 @@ class WholeRun:
         if not self._roles.is_tuned(loader):
             return self._roles.identity(loader).key, self._roles.is_also_trained_on(loader)
         if not vars(loader).get("_dltune_is_set"):
-            apply_settings(loader, self._plan.settings, only_groups_indices(loader.batch_sampler))
+            settings = self._plan.settings
+            apply_settings(loader, settings, only_groups_indices(loader.batch_sampler))
+            if (repeated := repeated_batches(loader)) and settings.batch_size:
+                vars(repeated).update(batch_size=settings.batch_size, drop_last=settings.drop_last)
             vars(loader)["_dltune_is_set"] = True
         return _TUNED, True
 
@@ -125,6 +131,7 @@ class WholeRun:
         if self._is_inside:
             return own(loader)
         self._connect()
+        keep_generators_open(loader)
         with self._inside():
             key, trains = self._role(loader)
             if key == _TUNED:
@@ -140,7 +147,8 @@ class WholeRun:
                 self._before_other_pass(tally, own, loader)
             running = TalliedPass(self._next, loader, tally)
             running.limit, running.planned = limit, limit or length or math.inf
-            choose = partial(tally.choose, limit=limit, replays=self._plan.replays)
+            cut = None if key == _TUNED and self._facts.never_ends else limit
+            choose = partial(tally.choose, limit=cut, replays=self._plan.replays)
             running.start(own, self._channels, tally.next_start(), choose)
             tally.begin_pass()
         self._leave_to_script()

@@ -1,0 +1,46 @@
+"""What dltune assumed, to fit a named model to the user's data."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from autotune.core.schema import Sparse
+
+Task = Literal["classification", "segmentation", "detection", "text", "other"]
+Loss = Literal["cross-entropy", "binary-cross-entropy", "mse"]
+MAX_CLASSES = 250_000  # a label beyond this is a broken one, and no class
+_Count = Annotated[int, Field(ge=1)]
+
+
+@dataclass(frozen=True)
+class ModelKind:
+    """What is known of a named model before it is built."""
+
+    task: Task
+    image_size: int = 224  # that it is usually trained at
+    is_size_fixed: bool = False
+    pad_token_id: int = 0
+    head: Literal["sequence", "token", "language", "other"] = "other"  # of a text model
+
+
+class Assumed(Sparse):
+    # The model.
+    architecture: str | None = None
+    num_classes: _Count | None = None
+    channels: _Count | None = None
+    image_size: _Count | None = None
+    # Loading.
+    transform: Literal["crop", "resize", "to-tensor"] | None = None
+    transform_size: _Count | None = None
+    collate: Literal["images", "detections", "tokens"] | None = None
+    pad_token_id: int | None = None
+    # The step.
+    task: Task | None = None
+    image_key: str | None = None
+    target_key: str | None = None
+    image_type: str | None = None
+    image_layout: Literal["channels-last", "no-channel-axis"] | None = None
+    loss: Loss | None = None
+    ignore_label: int | None = None
+    labels_are_inputs: bool | None = None

@@ -1,0 +1,56 @@
+"""Samplers that never end, as in training by iterations."""
+
+from collections.abc import Iterator, Sequence
+from inspect import isgenerator
+from itertools import chain, cycle, islice
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from autotune.inside.hooks.settings import TorchLoader, length_of
+from autotune.inside.loader.base import only_groups_indices, unstarted_copy
+from autotune.inside.loader.order import nested_samplers
+
+_MAX_COUNTED = 3_000_000
+_SLACK = 2  # times its length, since a sampler may only estimate that
+
+
+def keep_generators_open(loader: TorchLoader) -> None:
+    """Trials drop iterators, and ``yield from`` then closes a generator that the sampler owns."""
+    for sampler in nested_samplers(loader._index_sampler):
+        for name, value in list(getattr(sampler, "__dict__", {}).items()):
+            if isgenerator(value):
+                vars(sampler)[name] = chain(value)  # which has no close()
+
+
+def repeated_batches(loader: TorchLoader) -> Any:
+    """Return the plain batch sampler that the loader's own, of no length, goes round."""
+    inner = getattr(loader.batch_sampler, "sampler", None)
+    return inner if only_groups_indices(inner) and length_of(loader.batch_sampler) is None else None
+
+
+def never_ends(loader: TorchLoader) -> bool:
+    """Whether its sampler goes on well beyond its length. This draws from it."""
+    if isinstance(loader.dataset, IterableDataset):
+        return False
+    sampler = loader._index_sampler
+    sampler = sampler.sampler if only_groups_indices(sampler) else sampler
+    if isinstance(sampler, Iterator):  # drawing would use it up
+        return isinstance(sampler, cycle)
+    if type(sampler).__module__.startswith("torch.") or isinstance(sampler, Sequence):
+        return False
+    keep_generators_open(loader)
+    length = length_of(sampler) or length_of(getattr(sampler, "sampler", None))
+    length = length or length_of(loader.dataset) or _MAX_COUNTED
+    if length >= _MAX_COUNTED:  # too long to count, so go by whether it keeps its place
+        return any(isinstance(one, chain) for one in getattr(sampler, "__dict__", {}).values())
+    return any(True for _ in islice(sampler, _SLACK * length, None))
+
+
+def with_one_round(loader: TorchLoader) -> TorchLoader:
+    """Return the loader with the batches of one epoch, if it goes round them for ever."""
+    if (batches := repeated_batches(loader)) is None or not never_ends(loader):
+        return loader
+    twin = unstarted_copy(loader)
+    vars(twin)["batch_sampler"] = batches
+    return twin
