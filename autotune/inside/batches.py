@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
@@ -13,6 +14,7 @@ import torch
 
 _MAX_DEPTH = 8
 _MAX_FIELDS = 64
+_SMALL_FIELD_BYTES = 32 << 10
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 
 
@@ -151,10 +153,17 @@ def shallow_copy(value: Any) -> Any:
     return rebuild(value, lambda leaf: leaf if children(leaf) is None else copy.copy(leaf))
 
 
-def deep_copy(value: Any) -> Any:
-    """Return a copy that takes as much memory as the original."""
+def copy_to_collate(samples: Any) -> Any:
+    """Return a copy whose labels and indices a collate function may change in place."""
+    return deep_copy(samples, _SMALL_FIELD_BYTES)
+
+
+def deep_copy(value: Any, most_bytes: float = math.inf) -> Any:
+    """Return a copy that takes as much memory as the original, but for any larger fields."""
 
     def duplicate(leaf: Any) -> Any:
+        if _leaf_bytes(leaf) > most_bytes:
+            return leaf
         if isinstance(leaf, torch.Tensor):
             return leaf.clone()
         return copy.copy(leaf) if isinstance(leaf, np.ndarray) or children(leaf) else leaf

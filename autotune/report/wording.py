@@ -89,7 +89,7 @@ def speed(record: Record) -> str | None:
     text = f"{format_rate(rate)} ± {format_rate(rate * spread)} samples/s"
     if record.baseline == record.dataloader and not record.env:
         had_rivals = any(t.samples_per_s and t.dataloader != record.baseline for t in record.trials)
-        outcome = "nothing was faster" if had_rivals else "nothing else was timed"
+        outcome = "nothing was clearly faster" if had_rivals else "nothing else was timed"
         return f"{text}. Keep what you have: {outcome}"
     if not before:
         return text
@@ -163,7 +163,8 @@ def script_run(record: Record) -> str | None:
     covered = record.coverage
     if covered.script_epochs is None:
         return None
-    parts = [f"{counted(covered.script_epochs, 'shortened epoch')} of its own"]
+    epochs = covered.script_epochs
+    parts = [f"{counted(epochs, 'shortened epoch')} of its own"] * bool(epochs)
     parts.append(counted(covered.script_steps or 0, "step"))
     for location, samples in (covered.other_loaders or {}).items():
         parts.append(f"{counted(samples, 'sample')} of the loader at {location}")
@@ -198,7 +199,7 @@ def device(record: Record) -> str | None:
     name, kind = record.machine.device, record.machine.device_type
     if not (name and kind):
         return name
-    return f"the CPU, and no GPU: {name}" if kind == "cpu" else f"{kind}: {name}"
+    return f"{'the CPU' if kind == 'cpu' else kind} ({name})"
 
 
 def facts(record: Record) -> list[tuple[str, str]]:

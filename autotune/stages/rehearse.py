@@ -6,6 +6,7 @@ from typing import Any
 
 from autotune.core.answers import Answer, TrialFailed
 from autotune.core.finding import Finding, Origin, errors_in
+from autotune.core.job import is_live
 from autotune.diagnose import wrong_data
 from autotune.diagnose.circumstances import Circumstances
 from autotune.diagnose.crashes import PICKLE_REMEDY, bad_sample
@@ -152,6 +153,9 @@ class Rehearsal:
         if (problem := self._context.runner.run(TryPickling()).reply) is None:
             return
         must_pickle = self._settings.num_workers and not self._setup.forks(self._settings)
+        if is_live(self._job.target) and "__main__" in problem and not must_pickle:
+            self._seen.skipped_checks.append("spawned workers, which need importable classes")
+            return
         finding = Finding(
             code="not-picklable",
             severity="error" if must_pickle else "info",

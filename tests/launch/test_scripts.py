@@ -38,17 +38,19 @@ def tune(folder, *script, options=SHORT, **keywords):
 
 
 @pytest.mark.parametrize(
-    ("script", "built_by", "batch_size"),
+    ("script", "built_by", "batch_size", "words"),
     [
-        ("plain.py", "training = DataLoader(", 32),
-        ("with_lightning.py", "DataLoader(self.training", 32),
-        ("with_hugging_face.py", "transformers.Trainer(", 8),
+        ("plain.py", "training = DataLoader(", 32, "--workers 2"),
+        ("with_lightning.py", "DataLoader(self.training", 32, "Data(num_workers=2)"),
+        ("with_hugging_face.py", "transformers.Trainer(", 8, "(dataloader_num_workers=2)"),
     ],
 )
-def test_an_unmodified_script_is_tuned_and_no_file_changes(folder, script, built_by, batch_size):
+def test_an_unmodified_script_is_tuned_and_no_file_changes(
+    folder, script, built_by, batch_size, words
+):
     before = contents(folder)
 
-    result = tune(folder, script)
+    result = tune(folder, script, options=(*SHORT, "--num-workers", 2))
 
     assert result.status == 0, result
     after = contents(folder)
@@ -56,7 +58,7 @@ def test_an_unmodified_script_is_tuned_and_no_file_changes(folder, script, built
     assert after == before
     record = result.record
     assert built_by in source_at(record["loader_location"])
-    assert record["loader_location"] in result.stderr
+    assert words in result.stderr
     assert record["dataloader"]["batch_size"] == record["baseline"]["batch_size"] == batch_size
     assert record["baseline"]["num_workers"] == 0
     assert any(trial["dataloader"]["num_workers"] for trial in record["trials"])

@@ -104,7 +104,7 @@ def test_an_inconclusive_run_gives_its_own_cause_and_no_other(command, cause):
 
 
 @pytest.mark.parametrize(
-    ("workers", "says"), [(2, "nothing else was timed"), (4, "nothing was faster")]
+    ("workers", "says"), [(2, "nothing else was timed"), (4, "nothing was clearly faster")]
 )
 def test_keeping_the_users_settings_says_whether_any_other_was_timed(workers, says):
     own, measured = {"num_workers": 2}, Measured(samples_per_s=70)

@@ -19,7 +19,7 @@ from autotune.inside.builtin.live import load_live_objects
 from autotune.inside.builtin.models import NamedModel, load_model
 from autotune.inside.builtin.snippet import Snippet
 from autotune.inside.builtin.step import Trainer
-from autotune.inside.builtin.targets import load_target
+from autotune.inside.builtin.targets import load_target, note_where_loaders_are_built
 from autotune.inside.driver.device import open_device
 from autotune.inside.driver.driver import Driver
 from autotune.inside.driver.ranks import announce_rank, join_ranks
@@ -80,6 +80,7 @@ def _train(launch: Launch, local_rank: int) -> None:
         device = open_device(job.device, local_rank)
         if job.ranks > 1:
             join_ranks(launch, rank, device.handle, link.heartbeat)
+        note_where_loaders_are_built()
         target = load_target(job)
         loader = target.loader(link.heartbeats, job.ranks)
         trainer = Trainer(job, model, device)

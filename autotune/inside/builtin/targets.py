@@ -56,7 +56,6 @@ class Target:
 
 def load_target(job: Job) -> Target:
     assert job.target is not None
-    around(DataLoader, "__init__", _note_location)
     built, parameter = _build(job, job.target)
     collate = make_callable(job.collate, "--collate") if job.collate else None
     collate = collate or assumed_collate(job.assumed or Assumed())
@@ -74,9 +73,12 @@ def load_target(job: Job) -> Target:
         return Target(built, DataLoader(own, size, collate_fn=collate), False, parameter)
 
 
-def _note_location(own: Any, loader: TorchLoader, /, *arguments: Any, **keywords: Any) -> None:
-    own(loader, *arguments, **keywords)
-    vars(loader)["_dltune_location"] = site_of(loader).location
+def note_where_loaders_are_built() -> None:
+    def init(own: Any, loader: TorchLoader, /, *arguments: Any, **keywords: Any) -> None:
+        own(loader, *arguments, **keywords)
+        vars(loader)["_dltune_location"] = site_of(loader).location
+
+    around(DataLoader, "__init__", init)
 
 
 def _build(job: Job, spec: str) -> tuple[Any, inspect.Parameter | None]:

@@ -88,7 +88,7 @@ class SamplePool:
         samples = read(size)
         if isinstance(samples, list) and not samples:
             return None
-        kept = batches.shallow_copy(samples) if len(self._samples) < _POOL_SAMPLES else []
+        kept = batches.copy_to_collate(samples) if len(self._samples) < _POOL_SAMPLES else []
         batch = self._collate(samples if self._loader.collates else samples[0])
         cpu_s = time.thread_time() - cpu_started
         wall_s = max(cpu_s, _unhindered_s() - started, 1e-9)
@@ -135,7 +135,7 @@ class SamplePool:
         """Whether samples of other lengths make batches of other shapes. A collate may crop."""
         by_lengths = {tuple(lengths.of_sample(one).values()): one for one in self._samples}
         ends = [by_lengths[end(by_lengths)] for end in (min, max)] if len(by_lengths) > 1 else []
-        pairs = (self._collate(batches.shallow_copy([one, one])) for one in ends)
+        pairs = (self._collate(batches.copy_to_collate([one, one])) for one in ends)
         return len(set(map(lengths.shapes, pairs))) > 1
 
     def _can_pin(self) -> bool:
@@ -165,7 +165,7 @@ class SamplePool:
             self.time_samples(TimeSamples(0.0, batch_size))
         if self._samples and batch_size:
             repeated = [self._samples[n % len(self._samples)] for n in range(batch_size)]
-            return self._collate(batches.shallow_copy(repeated))
+            return self._collate(batches.copy_to_collate(repeated))
         if batch_size and self._loader.forms_batches:
             return self._collate(self._loader.batch_reader(self._driver.tracer)(batch_size))
         return self._largest_batch
@@ -183,4 +183,4 @@ class SamplePool:
             if all(one.get(axis, 0) < length for one in measured)
         }
         long[0] = lengths.stretched(long[0], unreached)
-        return self._collate(batches.shallow_copy(list(islice(chain(long, cycle(usual)), size))))
+        return self._collate(batches.copy_to_collate(list(islice(chain(long, cycle(usual)), size))))

@@ -41,7 +41,7 @@ def setup_mistake(job: Job, loader: TorchLoader, heartbeat: Heartbeat) -> UsageE
 
 def _error(collate: Callable[[Any], Any], samples: list[Any]) -> Any:
     try:
-        collate(batches.shallow_copy(samples))
+        collate(batches.copy_to_collate(samples))
     except Exception as error:
         return error
     return None
@@ -49,7 +49,8 @@ def _error(collate: Callable[[Any], Any], samples: list[Any]) -> Any:
 
 def _refusal(message: str, remedy: str, error: Exception) -> UsageError:
     raised = describe(error)
-    shown = f"{format_stack([one for one in raised.frames if not is_internal(one)])}\n{raised.text}".strip()
+    frames = [one for one in raised.frames if not is_internal(one)]
+    shown = f"{format_stack(frames)}\n{raised.text}".strip()
     return UsageError(f"{message} {headline(raised.text)}.", remedy, shown)
 
 

@@ -78,7 +78,7 @@ def _collated(samples: Iterable[Any], collate: Callable[[Any], Any], groups: boo
     deadline = time.perf_counter() + _READING_S
     for sample in samples:
         with contextlib.suppress(Exception):  # the trials will report it
-            yield collate(batches.shallow_copy([sample, sample]) if groups else sample)
+            yield collate(batches.copy_to_collate([sample, sample]) if groups else sample)
         if time.perf_counter() > deadline:
             return
 
