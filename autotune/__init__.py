@@ -1,6 +1,7 @@
 """Find the fastest PyTorch DataLoader settings that survive a long run.
 
-The names in ``__all__`` are the whole public API; every submodule is internal.
+The names in ``__all__`` are the whole public API; of the submodules, only ``presets`` and ``demo``
+are public.
 """
 
 from __future__ import annotations

@@ -3,10 +3,12 @@
 import contextlib
 import copy
 import linecache
+import marshal
 import pickle
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -16,6 +18,13 @@ from autotune.core.job import Job, is_live, live_spec
 
 _KEYS = ("target", "model", "step", "collate", "transform")
 Objects = Mapping[str, Any]  # by their key in the job
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # keep its file name, by which findings give a line
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
 
 
 def split(
@@ -54,7 +63,7 @@ def _write(path: Path, objects: Objects) -> None:
     try:
         with path.open("wb") as file:
             pickle.dump(cells, file)
-            cloudpickle.dump({key: _unstarted(one) for key, one in objects.items()}, file)
+            _Pickler(file).dump({key: _unstarted(one) for key, one in objects.items()})
     except OSError as error:
         message = f"Cannot write a copy of your objects to {path.parent.parent}: {error}."
         raise UsageError(message, "Free some space there, or set TMPDIR.") from None

@@ -64,7 +64,9 @@ def test_the_real_hydra_takes_the_manuals_recipe(tmp_path):
 
     manual = (ROOT / "docs" / "scripts.md").read_text()
     (tmp_path / "train.yaml").write_text("data: {batch_size: 1, workers: 0, pin_memory: true}")
-    words = shlex.split(export(CONFIG, "args", re.findall(r"--map (\w+=[a-z_.]*)", manual)).text)
+    words = shlex.split(
+        export(CONFIG, "args", re.findall(r"--map ([a-z_]+=[a-z_.]*)", manual)).text
+    )
 
     with hydra.initialize_config_dir(str(tmp_path), version_base=None):
         config = hydra.compose("train", words)
