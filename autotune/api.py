@@ -1,9 +1,10 @@
 """`autotune.profile` and `autotune.check`, and the runs that they share with the command line."""
 
+import contextlib
 import math
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from autotune.launch.cluster.rendezvous import placed
 from autotune.launch.command import first_settings, require_usable_command, with_expected_ranks
 from autotune.launch.runner import ProcessRunner
 from autotune.report.files import Outputs
+from autotune.report.secrets import known_secrets, mask, warning_of_secrets
 from autotune.stages.budget import DEFAULT_BUDGET_S, Budget
 from autotune.stages.context import Context, Log
 from autotune.wire.settings import Settings
@@ -36,6 +38,7 @@ def profile(
     config: str | os.PathLike[str] | None = None,
     output: str | os.PathLike[str] | None = "dltune.yaml",
     resume: bool = False,
+    force: bool = False,
     **options: Any,
 ) -> Record:
     """Tune ``target`` as `dltune profile` does, and return the record.
@@ -46,7 +49,9 @@ def profile(
     """
     options, objects = live.split({"target": target, **options}, sys._getframe(1).f_locals)
     job = profile_job(Path(config) if config else None, options)
-    return run_profile(job, Path(output) if output else None, resume, lambda event: None, objects)
+    return run_profile(
+        job, Path(output) if output else None, resume, lambda event: None, objects, force
+    )
 
 
 def check(
@@ -66,8 +71,11 @@ def check(
 
 
 def profile_job(config: Path | None, options: Mapping[str, Any]) -> Job:
-    job = (load(config).job if config else Job()).with_options(options)
-    return _runnable(job.model_copy(update={"assumed": None}))  # the data may have changed
+    stored = load(config).job if config else Job()
+    # Assume anew: the data may have changed.
+    job = _runnable(stored.with_options(options).model_copy(update={"assumed": None}))
+    job._templates = stored._templates
+    return job
 
 
 def _runnable(job: Job) -> Job:
@@ -87,12 +95,11 @@ def run_profile(
     resume: bool,
     listener: Listener,
     objects: live.Objects | None = None,
+    force: bool = False,
 ) -> Record:
     if job.node_rank:
         return Follower(job).follow()
-    outputs = Outputs(output) if output else None
-    if outputs:
-        outputs.require_writable()
+    outputs = Outputs.named(output) if output else None
     journal = outputs.journal if outputs else None
 
     def run_stages(context: Context) -> Record:
@@ -100,9 +107,11 @@ def run_profile(
 
         return profile.profile(context, journal, resume)
 
-    record = _run(job, first_settings(job), Budget(job.budget), listener, run_stages, objects)
-    if outputs:
-        outputs.save(record)
+    with outputs.claimed(force) if outputs else contextlib.nullcontext():
+        record = _run(job, first_settings(job), Budget(job.budget), listener, run_stages, objects)
+        if outputs:
+            record = warning_of_secrets(record, job._templates)
+            outputs.save(record, job._templates)
     return record
 
 
@@ -152,10 +161,21 @@ def _run(
     stages: _Stages,
     objects: live.Objects | None,
 ) -> Record:
-    with live.stored(job, objects or {}) as live_objects:
+    with live.stored(job, objects or {}) as live_objects, _refusals_masked(job):
         runner = ProcessRunner(job, first, budget.tick, live_objects)
         context = Context(runner, budget, Log(listener), Setup(job, runner.host))
-        return runner.supervise(lambda: stages(context))
+        return runner.supervise(lambda: stages(context), context.log.tell)
+
+
+@contextlib.contextmanager
+def _refusals_masked(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        known = known_secrets(job.stored())
+        error.args = tuple(mask(text, known) for text in error.args)
+        error.message, error.remedy, error.user_traceback = error.args
+        raise
 
 
 def _with_loader_options(config: Config, job: Job, options: Mapping[str, Any]) -> Config:

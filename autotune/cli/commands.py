@@ -18,10 +18,11 @@ from autotune.core.job import Job
 from autotune.core.record import Record, load_record
 from autotune.launch.real_run.signals import exit_as
 from autotune.report import exports
-from autotune.report.files import Outputs, require_writable, write_atomically
+from autotune.report.files import Outputs, is_report, require_replaceable, write_atomically
 from autotune.report.literal import one_line
 from autotune.report.markdown import markdown
 from autotune.report.progress import Progress
+from autotune.report.secrets import masked
 from autotune.report.summary import print_news, print_summary
 from autotune.stages.examine import DEFAULT_WATCH_S, examine
 from autotune.stages.watch.incidents import OnStall
@@ -35,7 +36,7 @@ app = typer.Typer(
 )
 _TARGET_HELP = "A dataset or loader: module:object or file.py:object."
 AsJson = Annotated[bool, Option("--json", help="Print only the full record on stdout.")]
-
+Force = Annotated[bool, Option("--force", help="Replace a file that is not dltune's own.")]
 HangTimeout = Annotated[
     str | None, Option(metavar="TIME", help="Time without progress that is a hang.")
 ]
@@ -63,6 +64,7 @@ def profile(
     config: Annotated[Path | None, Option(help="Take the job from this file.")] = None,
     output: Annotated[Path, Option("--output", "-o", help="The config to write.")] = DEFAULT_CONFIG,
     resume: Annotated[bool, Option("--resume", help="Continue an interrupted search.")] = False,
+    force: Force = False,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
@@ -70,10 +72,10 @@ def profile(
     job = api.profile_job(config, {"target": target, "command": context.obj, **job_keys(options)})
     stages = ("probe", "predict", "search", "confirm", "rehearse")
     with Progress(console(stderr=True), stages) as progress:
-        record = api.run_profile(job, output, resume, progress)
-    outputs = Outputs(output)
-    written = [output, outputs.record] if record.status == "ok" else [outputs.failed_record]
-    _finish(record, as_json, output, [] if job.node_rank else written)
+        record = api.run_profile(job, output, resume, progress, force=force)
+    outputs = Outputs.named(output)
+    written = [outputs.config, outputs.record] if record.status == "ok" else [outputs.failed_record]
+    _finish(record, as_json, outputs.config, [] if job.node_rank else written)
 
 
 @app.command(cls=Command)
@@ -163,12 +165,13 @@ def export(
 def report(
     record: Annotated[Path, Argument(help="A saved run.")] = Path("dltune.json"),
     output: Annotated[Path, Option("--output", "-o", help="A .html or .md file.")] = DEFAULT_REPORT,
+    force: Force = False,
 ) -> None:
     """Turn a saved run into one HTML page that works offline, or into Markdown."""
     suffix = output.suffix.lower()
     if suffix not in (".html", ".htm", ".md"):
         raise UsageError(f"Cannot tell the format of {output}.", "End its name in .html or .md.")
-    require_writable(output)
+    require_replaceable(output, is_report, force)
     if suffix == ".md":
         text = markdown(load_record(record))
     else:
@@ -182,7 +185,7 @@ def report(
 def _finish(record: Record, as_json: bool, config: Path, written: list[Path]) -> NoReturn:
     print_summary(console(stderr=as_json), record, config, written)
     if as_json:
-        sys.stdout.write(record.to_json())
+        sys.stdout.write(masked(record).to_json())
     raise typer.Exit(record.exit_code)
 
 

@@ -1,13 +1,20 @@
 """The one place where errors and signals become messages and exit codes."""
 
+import contextlib
+import io
+import os
 import signal
 import sys
-from typing import NoReturn, get_args
+from pathlib import Path
+from typing import Any, NoReturn, get_args
 
 from autotune.cli.commands import app, append_step_summary, console
+from autotune.core.error_text import headline
 from autotune.core.errors import UsageError
 from autotune.core.record import CommandName, Record, refusal_record
+from autotune.report.secrets import known_secrets, mask
 from autotune.report.summary import print_refusal
+from autotune.wire.frames import describe
 
 
 class _Stopped(BaseException):
@@ -21,12 +28,56 @@ def _stop(signal_number: int, frame: object) -> None:
     raise _Stopped(signal_number)
 
 
+def _own_failure(error: Exception) -> UsageError:
+    """Exit 1 means unsafe settings, so no other failure may end with Python's own status."""
+    if isinstance(error, OSError) and error.strerror:
+        where = f" ({error.filename})" if error.filename else ""
+        return UsageError(f"The system refused: {error.strerror}{where}.", "Fix that, and retry.")
+    raised = describe(error)
+    place = f"{raised.frames[-1].file}:{raised.frames[-1].line}"
+    message = f"dltune failed at {place}, with {headline(raised.text)}."
+    return UsageError(message, "This says nothing about your settings. Please report it.")
+
+
+class _Unread(io.FileIO):
+    """Drops what nobody reads any more, as after `| head`, so that the verdict still stands."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def _tolerant(stream: Any) -> Any:
+    if stream is None:  # it was closed before the start
+        return Path(os.devnull).open("w")
+    if not stream.isatty():
+        buffer = io.BufferedWriter(_Unread(stream.fileno(), "w", closefd=False))
+        stream = io.TextIOWrapper(buffer, stream.encoding, line_buffering=True)
+    stream.reconfigure(errors="backslashreplace")
+    return stream
+
+
+def _refuse(name: CommandName, error: UsageError) -> Record:
+    known = known_secrets(sys.argv)
+    error = UsageError(*(mask(text, known) for text in error.args))
+    record = refusal_record(name, error)
+    with contextlib.suppress(OSError):
+        print_refusal(console(stderr=True), error)
+        if name == "check":
+            append_step_summary(record)
+    return record
+
+
 def _run(arguments: list[str], command: list[str] | None) -> int:
     try:
         return int(app(arguments, prog_name="dltune", standalone_mode=False, obj=command) or 0)
     except Exception as error:
-        if not hasattr(error, "format_message"):  # which Typer's errors have in every version
+        if isinstance(error, UsageError):
             raise
+        if not hasattr(error, "format_message"):  # which Typer's errors have in every version
+            raise _own_failure(error) from None
         names = [info.callback.__name__ for info in app.registered_commands if info.callback]
         subcommand = [word for word in arguments[:1] if word in names]
         remedy = f"See `{' '.join(['dltune', *subcommand])} --help`."
@@ -41,19 +92,19 @@ def main() -> NoReturn:
         # The command of a real run inherits what the shell has set to be ignored.
         if name != "run" or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _stop)
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.stdout, sys.stderr = _tolerant(sys.stdout), _tolerant(sys.stderr)
     try:
         sys.exit(_run(arguments, command))
     except UsageError as error:
-        print_refusal(console(stderr=True), error)
-        record, status = refusal_record(name, error), 2
-        if name == "check":
-            append_step_summary(record)
+        record, status = _refuse(name, error), 2
     except _Stopped as stopped:
         console(stderr=True).print("Stopped.")
         record = Record(command=name, status="inconclusive", notes=["Stopped."])
         status = 128 + stopped.signal_number
-    if "--json" in arguments:
-        sys.stdout.write(record.to_json())
+    try:
+        sys.stdout.write(record.to_json() if "--json" in arguments else "")
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except OSError:
+        os._exit(status)  # Python would try to write again, and end with a status of its own
     sys.exit(status)

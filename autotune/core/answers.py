@@ -43,6 +43,12 @@ class Setup:
         )
 
     @property
+    def shown_limits(self) -> Limits:
+        """The limits that no peak may pass. The device's headroom is only worth a warning."""
+        free_bytes = min((one.device.free_bytes or 0 for one in self.workloads), default=0)
+        return self.limits.model_copy(update={"device_bytes": free_bytes or None})
+
+    @property
     def machine(self) -> Machine:
         workload = next(iter(self.workloads), None)
         return Machine(

@@ -18,6 +18,7 @@ from autotune.core.yaml_text import Document, KeyPath
 from autotune.wire.heartbeat import MAX_WORKERS
 
 _THREAD_POOL_OWNERS = ("numpy", "torch", "cv2")
+_MAY_BE_NONE = ("batch_size", "prefetch_factor", "multiprocessing_context")
 
 
 class _LoaderArguments(Model):
@@ -40,7 +41,8 @@ class _LoaderArguments(Model):
 
 def _loader_arguments(data: Any) -> dict[str, Any]:
     arguments = _LoaderArguments.model_validate(data).model_dump()
-    return {key: None if data[key] is None else arguments[key] for key in data}
+    stated = [key for key in data if data[key] is not None or key in _MAY_BE_NONE]
+    return {key: None if data[key] is None else arguments[key] for key in stated}
 
 
 class Config(Model):
@@ -86,10 +88,15 @@ def stated_settings(config: Config) -> dict[str, Any]:
 
 def load(path: str | os.PathLike[str] = "dltune.yaml") -> Config:
     """Read a config file. This imports neither torch nor the code that the file names."""
-    document = Document.read(Path(path))
+    file = Path(path)
+    if not file.exists() and Path(f"{file}.yaml").exists():  # as `profile -o NAME` wrote it
+        file = Path(f"{file}.yaml")
+    document = Document.read(file)
     refuse_newer_format(document.data, document.name)
 
     def name_key(keys: KeyPath) -> str:
         return f"{document.place(keys)}: {'.'.join(map(str, keys)) or 'top level'}"
 
-    return validate(Config, {} if document.data is None else document.data, name_key)
+    config = validate(Config, {} if document.data is None else document.data, name_key)
+    config.job._templates = document.templates
+    return config

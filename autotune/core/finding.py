@@ -41,6 +41,7 @@ Code = Literal[
     "throttled",
     "device-shared",
     "straggler",
+    "secret",
     "bad-input",
 ]
 

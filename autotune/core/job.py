@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import BeforeValidator, Field, JsonValue, PlainSerializer, PlainValidator
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, PrivateAttr
 
 from autotune.core.assumed import Assumed
 from autotune.core.schema import BadKey, Model, validate
@@ -36,10 +36,15 @@ def _word(value: object) -> str:
 def _words(command: object) -> object:
     if not isinstance(command, str):
         return command
-    words = shlex.shlex(command, posix=True)
+    # A line's continuation, also where YAML has folded its line break into a space.
+    words = shlex.shlex(re.sub(r"\\\r?\n|(?<=\s)\\(?=\s|$)", "", command), posix=True)
     words.whitespace_split, words.commenters = True, ""
     words.whitespace += "\N{NO-BREAK SPACE}"  # as in a command that was copied from a web page
-    return list(words)
+    try:
+        return list(words)
+    except ValueError as error:
+        problem = str(error).lower()
+        raise ValueError(f"{problem}. Quote words as in a shell, or write them as a list") from None
 
 
 def _not_a_boolean(value: object) -> object:
@@ -48,6 +53,18 @@ def _not_a_boolean(value: object) -> object:
     return value
 
 
+def _plain_data(value: Any) -> Any:
+    """Return data that YAML can hold, which unlike JSON has numbers as keys."""
+    if isinstance(value, dict) and all(isinstance(key, str | int) for key in value):
+        return {key: _plain_data(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_plain_data, value))
+    if not isinstance(value, str | int | float | None):
+        raise ValueError(f"a {type(value).__name__} cannot be stored. Use text, numbers and lists")
+    return value
+
+
+Arguments = dict[str, Annotated[Any, BeforeValidator(_plain_data)]]
 Word = BeforeValidator(_word)
 Whole = Annotated[int, BeforeValidator(_not_a_boolean), Field(ge=0)]
 Positive = Annotated[int, BeforeValidator(_not_a_boolean), Field(ge=1)]
@@ -62,9 +79,9 @@ Seconds = Annotated[float, PlainValidator(parse_duration), PlainSerializer(exact
 class Job(Model):
     target: str | None = None
     command: Words | None = None
-    args: dict[str, JsonValue] = Field(default_factory=dict)
+    args: Arguments = Field(default_factory=dict)
     model: str | None = None
-    model_args: dict[str, JsonValue] = Field(default_factory=dict)
+    model_args: Arguments = Field(default_factory=dict)
     step: str | None = None
     collate: str | None = None
     transform: str | None = None
@@ -96,6 +113,8 @@ class Job(Model):
     nnodes: Positive = 1
     node_rank: Whole | None = None
     rdzv_endpoint: str | None = None
+
+    _templates: dict[str, str] = PrivateAttr(default_factory=dict)  # of !env, by their value
 
     model_config = Model.model_config | {"protected_namespaces": ()}
 

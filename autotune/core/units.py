@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass
+from fractions import Fraction
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
 _NUMBER = r"(\d+(?:\.\d*)?(?:e[-+]?\d{1,2})?|\.\d+)"
+_MAX_CHARACTERS = 200
 _BYTES_PER_PREFIX = {"": 1, "k": KIB, "m": MIB, "g": GIB, "t": TIB}
 _SECONDS_PER_UNIT = {
     "ms": 0.001,
@@ -18,7 +20,9 @@ _SECONDS_PER_UNIT = {
 
 
 def _tidy(value: object) -> str:
-    return " ".join(str(value).lower().split())
+    if len(text := str(value)) > _MAX_CHARACTERS:
+        raise ValueError(f"'{text[:20]}...' is too long. Write a short value")
+    return " ".join(text.lower().split())
 
 
 def parse_size(value: object) -> int:
@@ -26,7 +30,9 @@ def parse_size(value: object) -> int:
     match = re.fullmatch(rf"{_NUMBER} ?(?:([kmgt])i?)?b?", _tidy(value))
     if not match:
         raise ValueError(f"'{value}' is not a size. Write it like 8GiB or 512MiB")
-    size_bytes = round(float(match[1]) * _BYTES_PER_PREFIX[match[2] or ""])
+    size_bytes = round(Fraction(match[1]) * _BYTES_PER_PREFIX[match[2] or ""])
+    if size_bytes >= 1 << 62:
+        raise ValueError(f"'{value}' is more than any machine has. Give a smaller size")
     if size_bytes < MIB:
         raise ValueError(f"'{value}' is less than 1 MiB. Give a unit, as in 8GiB")
     return size_bytes
@@ -111,7 +117,7 @@ class Knob:
         if isinstance(value, Knob):
             return value
         items = value if isinstance(value, list | tuple) else [value]
-        text = _tidy(",".join(map(str, items)))
+        text = ",".join(_tidy(part) for item in items for part in str(item).split(","))
         # No leading zeros, so that 1,024 is refused rather than read as 1 and 24.
         whole = r"(?:0|[1-9]\d{0,8})"
         if re.fullmatch(rf"{whole}(?: ?, ?{whole})*", text):

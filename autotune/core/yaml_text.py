@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import codecs
+import math
+import os
 import re
+import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +19,7 @@ from autotune.core.units import MIB, format_size
 
 MAX_FILE_BYTES = MIB // 4
 MAX_DEPTH = 20
-MAX_VALUES = 20_000
+MAX_VALUES, _MAX_CHARACTERS = 20_000, 2 * MAX_FILE_BYTES  # once aliases are expanded
 KeyPath = tuple[str | int, ...]
 
 # Keys under these belong to the user's code, so their spelling is kept.
@@ -26,6 +30,19 @@ _YAML_WORDS = {"yes": True, "on": True, "no": False, "off": False, "~": None, ""
 _LAYOUT = re.compile(r"^[ \xa0]*([\w-]+:[ \xa0]+)?", re.MULTILINE)
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _DATA_TAGS = {"str", "int", "float", "bool", "null", "timestamp", "value", "merge", "seq", "map"}
+_ENV_TAG, _UNTAGGED, _MERGE = "!env", "untagged", "<<"
+
+
+class _Loader(yaml.CSafeLoader):
+    """libyaml's parser, which allows tabs that do not indent. Scalars are left to ``typed``."""
+
+    def resolve(self, kind: type, value: str, implicit: tuple[bool, bool]) -> str:
+        tag: str = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        return _UNTAGGED if kind is yaml.ScalarNode and implicit[0] and value != "<<" else tag
+
+
+class _Template(str):
+    """Text that is written with the !env tag."""
 
 
 def typed(text: str) -> Any:
@@ -33,7 +50,7 @@ def typed(text: str) -> Any:
     if re.fullmatch(r"[-+]?(0|[1-9]\d{0,99}(_\d{3}){0,9})", text):
         return int(text)
     if re.fullmatch(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?", text):
-        return float(text)
+        return float(text) if math.isfinite(float(text)) else text  # such as the hash 12e4567
     return _WORDS.get(text.lower(), text)
 
 
@@ -46,23 +63,26 @@ class Document:
     """The data in a YAML text, and the line on which each key stands."""
 
     name: str
+    resolves: bool = True  # each !env
     data: Any = None
+    templates: dict[str, str] = field(default_factory=dict)  # of !env, by their value
     lines: dict[KeyPath, int] = field(default_factory=dict)
     _values_read: int = 0
+    _characters_read: int = 0
 
     @classmethod
-    def read(cls, path: Path) -> Document:
-        return cls.parse(read_text(path, MAX_FILE_BYTES), str(path))
+    def read(cls, path: Path, resolves: bool = True) -> Document:
+        return cls.parse(read_text(path, MAX_FILE_BYTES), str(path), resolves)
 
     @classmethod
-    def parse(cls, text: str, name: str) -> Document:
-        document = cls(name)
+    def parse(cls, text: str, name: str, resolves: bool = True) -> Document:
+        document = cls(name, resolves)
         # Text copied from a web page has no-break spaces where YAML needs plain ones.
         text = _LAYOUT.sub(lambda found: found[0].replace("\xa0", " "), text)
         try:
             _refuse_deep_nesting(text, name)
-            root = yaml.compose(text, yaml.SafeLoader)
-        except yaml.YAMLError as error:
+            root = yaml.compose(text, _Loader)
+        except (yaml.YAMLError, UnicodeEncodeError) as error:
             mark = getattr(error, "problem_mark", None)
             place = f"{name}, line {mark.line + 1}" if mark else name
             problem = getattr(error, "problem", None) or getattr(error, "reason", error)
@@ -83,10 +103,15 @@ class Document:
 
     def _value(self, node: yaml.Node, path: KeyPath) -> Any:
         self._values_read += 1
-        if len(path) > MAX_DEPTH or self._values_read > MAX_VALUES:
-            problem = f"it expands past {MAX_DEPTH} levels or {MAX_VALUES:,} values"
+        self._characters_read += len(node.value)
+        is_large = self._values_read > MAX_VALUES or self._characters_read > _MAX_CHARACTERS
+        if len(path) > MAX_DEPTH or is_large:
+            most = format_size(_MAX_CHARACTERS)
+            problem = f"it expands past {MAX_DEPTH} levels, {MAX_VALUES:,} values or {most}"
             raise self._refusal(node, problem, "Write the values out without nested aliases.")
-        if node.tag.removeprefix(_STANDARD_TAG) not in _DATA_TAGS:
+        if node.tag == _ENV_TAG and isinstance(node, yaml.ScalarNode):
+            return self._from_environment(node, is_command=path[-1:] == ("command",))
+        if node.tag.removeprefix(_STANDARD_TAG) not in (*_DATA_TAGS, _UNTAGGED):
             raise self._refusal(node, f"the tag {node.tag} is not allowed", "Write plain data.")
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, path)
@@ -95,20 +120,42 @@ class Document:
         assert isinstance(node, yaml.ScalarNode)
         is_argument = "args" in path or "model_args" in path
         in_text_block = _TEXT_BLOCKS.intersection(path[:-1]) and not is_argument
-        return node.value if node.style or in_text_block else _plain_scalar(node.value)
+        is_text = node.style or in_text_block or node.tag == f"{_STANDARD_TAG}str"
+        return node.value if is_text else _plain_scalar(node.value)
 
-    def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+    def _from_environment(self, node: yaml.ScalarNode, is_command: bool) -> str:
+        """Return the variable that it names, or its text with each ${NAME} filled in."""
+        if not self.resolves:
+            return str(node.value)
+        template = node.value if "${" in node.value else f"${{{node.value}}}"
+
+        def fill(found: re.Match[str]) -> str:
+            if found[1] not in os.environ:
+                problem = f"the environment variable {found[1]} is not set"
+                raise self._refusal(node, problem, "Set it, or write the value in the file.")
+            value = os.environ[found[1]]
+            self.templates[value] = found[0]
+            return shlex.quote(value) if is_command else value
+
+        return re.sub(r"\$\{([^}]*)\}", fill, template)
+
+    def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[Any, Any]:
+        merged: dict[Any, Any] = {}
+        own: dict[Any, Any] = {}
         for key_node, value_node in node.value:
             if not isinstance(key_node, yaml.ScalarNode):
                 raise self._refusal(key_node, "a key must be a word", "Write `key: value`.")
-            key = key_node.value
-            if key == "<<" and isinstance(value_node, yaml.MappingNode):
-                merged |= self._value(value_node, (*path, key))
+            key = self._key(key_node, path)
+            sources = (
+                value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]
+            )
+            is_merge = key_node.tag == f"{_STANDARD_TAG}merge" and bool(sources)
+            if is_merge and all(isinstance(one, yaml.MappingNode) for one in sources):
+                for source in reversed(sources):  # the first has precedence
+                    merged |= self._value(source, (*path, _MERGE))
                 continue
-            if not _VERBATIM_BLOCKS.intersection(path):
-                key = re.sub(r"[-\s]", "_", key.strip().lower())
+            if (*path, key) == ("dataloader", "batch_size") and value_node.value == "":
+                continue  # empty is the default, whereas null turns batching off
             if key in own:
                 problem = f"'{key}' is given twice, first on line {self.lines[(*path, key)]}"
                 raise self._refusal(key_node, problem, "Keep one of them.")
@@ -116,11 +163,19 @@ class Document:
             own[key] = self._value(value_node, (*path, key))
         return merged | own
 
+    def _key(self, node: yaml.ScalarNode, path: KeyPath) -> Any:
+        self._characters_read += len(node.value)
+        if not _VERBATIM_BLOCKS.intersection(path):
+            return re.sub(r"[-\s]", "_", node.value.strip().lower())
+        is_in_a_value = len([key for key in path if key != _MERGE]) > 2  # below job.args.NAME
+        number = typed(node.value) if is_in_a_value and node.tag == _UNTAGGED else None
+        return number if type(number) is int else node.value
+
 
 def _refuse_deep_nesting(text: str, name: str) -> None:
     """Check the depth on the flat event stream, since PyYAML would overflow the stack."""
     depth = 0
-    for event in yaml.parse(text, yaml.SafeLoader):
+    for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
@@ -165,7 +220,22 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
+_Dumper.add_representer(_Template, lambda to, text: to.represent_scalar(_ENV_TAG, str(text), '"'))
 _Dumper.add_representer(list, _Dumper.represent_row)
+
+
+def with_templates(data: Any, templates: Mapping[str, str]) -> Any:
+    """Return the data with !env again in place of what came from the environment."""
+    if isinstance(data, dict):
+        return {key: with_templates(value, templates) for key, value in data.items()}
+    if isinstance(data, list):
+        return [with_templates(item, templates) for item in data]
+    values = sorted(filter(None, templates), key=len, reverse=True)
+    if not (isinstance(data, str) and values) or "${" in data:
+        return data
+    whole = rf"(?<![A-Za-z0-9])({'|'.join(map(re.escape, values))})(?![A-Za-z0-9])"
+    template = re.sub(whole, lambda found: templates[found[0]], data)
+    return data if template == data else _Template(template)
 
 
 def dump(data: dict[str, Any]) -> str:

@@ -1,5 +1,7 @@
 """This machine's share of a run: a launcher, and at most one session at a time."""
 
+from pathlib import Path
+
 from autotune.core.answers import Answer
 from autotune.core.job import Job
 from autotune.core.usage import Usage
@@ -22,6 +24,7 @@ class Node:
         self._launcher: Launcher | None = None
         self._session: Session | None = None
         self._launches = 0
+        self.cut_writes: list[Path] = []  # files that were open for writing in a killed reader
 
     def prepare(self, job: Job, settings: Settings, briefing: Briefing) -> None:
         """Make a launcher for these settings, unless the last one can be reused."""
@@ -53,9 +56,14 @@ class Node:
     def end_session(self) -> None:
         session, self._session = self._session, None
         if session:
+            self.cut_writes += session.stop_reading()
             session.close()
 
     def close(self) -> None:
-        launcher, self._launcher, self._session = self._launcher, None, None
-        if launcher:
-            launcher.close()
+        launcher, session, self._launcher, self._session = self._launcher, self._session, None, None
+        try:
+            if session:
+                self.cut_writes += session.stop_reading()
+        finally:
+            if launcher:
+                launcher.close()

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Client, Connection, Listener
 from pathlib import Path
 
+from autotune.core.disk import TMPDIR_REMEDY, require_space
 from autotune.launch import reaper
 from autotune.launch.cleanup import remove_scratch
 from autotune.wire.messages import ADDRESS_VARIABLE, Hello
@@ -22,7 +23,9 @@ _OUTPUT_TAIL_BYTES = 16_000
 
 def _private_folder() -> Path:
     too_long = len(tempfile.gettempdir()) > _MAX_SOCKET_FOLDER_LENGTH and sys.platform != "win32"
-    return Path(tempfile.mkdtemp(prefix="dltune-", dir="/tmp" if too_long else None))
+    parent = Path("/tmp" if too_long else tempfile.gettempdir())
+    require_space(parent, TMPDIR_REMEDY)
+    return Path(tempfile.mkdtemp(prefix="dltune-", dir=parent))
 
 
 class ProcessTree:
@@ -46,6 +49,10 @@ class ProcessTree:
             stdout=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C is for the supervisor alone
         )
+
+    @property
+    def is_started(self) -> bool:
+        return self._reaper is not None
 
     @property
     def reaper_pid(self) -> int:

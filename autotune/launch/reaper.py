@@ -16,6 +16,7 @@ import threading
 from pathlib import Path
 
 from autotune.launch.cleanup import end_descendants, remove_scratch
+from autotune.launch.last_reads import let_reads_finish
 
 STATUS_FILE, OUTPUT_FILE = "status", "output"
 _PR_SET_CHILD_SUBREAPER = 36
@@ -54,6 +55,8 @@ def reap(scratch: Path, directory: str, command: list[str]) -> None:
         if (collected := _collect_children(child)) != status:
             status = collected
             (scratch / STATUS_FILE).write_text(str(status))
+    with contextlib.suppress(OSError):  # they must be ended whatever happens
+        let_reads_finish(scratch, os.getpid())
     end_descendants(os.getpid())
     _collect_children(child)
 

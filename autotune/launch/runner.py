@@ -62,7 +62,9 @@ class ProcessRunner:
         self._is_live = self._is_used = self._has_read = self._poses_as_worker = False
         self._stepped_size: int | None = None
 
-    def supervise(self, work: Callable[[], Record]) -> Record:
+    def supervise(
+        self, work: Callable[[], Record], tell: Callable[[str], None] = lambda _: None
+    ) -> Record:
         """Do the work, leave no process behind, and tell any other nodes the result."""
         record = Record(status="inconclusive", notes=["Node 0 was stopped."])
         try:
@@ -72,14 +74,25 @@ class ProcessRunner:
                 self._node.prepare(self._job, self._first, Briefing())
             record = work()
             self.stop()
+            if note := self._cut_writes_note():
+                record = record.model_copy(update={"notes": [note, *record.notes]})
             return record
         except UsageError as error:
             record = refusal_record("profile", error, self._job)
             raise
         finally:
             self._node.close()
+            if note := self._cut_writes_note():
+                tell(note)
             if isinstance(self._node, Cluster):
                 self._node.finish(record)
+
+    def _cut_writes_note(self) -> str | None:
+        paths, self._node.cut_writes = dict.fromkeys(map(str, self._node.cut_writes)), []
+        if not paths:
+            return None
+        files = ", ".join(paths)
+        return f"A process had to be killed while it was writing. Check or delete: {files}."
 
     @property
     def host(self) -> Host:

@@ -12,6 +12,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from autotune.core import placeholders
+from autotune.core.clock import AwakeClock
+from autotune.core.disk import TMPDIR_REMEDY, require_space
 from autotune.core.error_text import exhausted_resource
 from autotune.core.errors import GuardRefused, UsageError
 from autotune.core.job import Job
@@ -78,7 +80,8 @@ class ScriptLauncher:
         if briefing.whole_run:  # it saves checkpoints, and earlier launches have filled any cache
             self._writable = [path for path in self._writable if not Path(path).is_dir()]
         self._is_launched = False
-        self._started = self._next_look_at = self._next_copy_look_at = time.monotonic()
+        self._clock = AwakeClock()
+        self._started = self._next_look_at = self._next_copy_look_at = self._clock()
         self.tree = ProcessTree()
         accumulation, files = job.accumulation(settings.batch_size), self.tree.scratch / "files"
         files.mkdir()
@@ -122,7 +125,7 @@ class ScriptLauncher:
         raise self._stopped(steps=0, failed=status != 0)
 
     def _require_progress(self, timeouts: Timeouts) -> None:
-        now = time.monotonic()
+        now = self._clock()
         if now < self._next_look_at:
             return
         self._next_look_at = now + _LOOK_INTERVAL_S
@@ -135,6 +138,9 @@ class ScriptLauncher:
         if now - self._started > timeouts.startup_s:
             message = f"The script used no DataLoader in {format_duration(timeouts.startup_s)}."
             raise ScriptStopped(message, "If it is only slow, raise --hang-timeout.", output)
+
+    def keeps_writes(self, path: Path) -> bool:
+        return not self.job.write_guard or any(map(path.is_relative_to, self._writable))
 
     def require_no_copying(self) -> None:
         """Stop if the overlay copies a large file, which it does when one is opened for writing."""
@@ -162,6 +168,7 @@ class ScriptLauncher:
 
     def _stopped(self, steps: int, failed: bool, facts: ScriptFacts | None = None) -> UsageError:
         """Return the error that says why the script ended early."""
+        require_space(self.tree.scratch.parent, TMPDIR_REMEDY)
         output = self.tree.output_since(0)
         if blocked := self._blocked_write(output[-2000:]):
             return blocked
@@ -184,7 +191,7 @@ class ScriptLauncher:
 
     def _blocked_write(self, text: str) -> UsageError | None:
         if self.job.write_guard and "Invalid cross-device link" in text:
-            message = "The write guard cannot rename a folder that was there before the launch."
+            message = "The write guard cannot rename an existing folder, or move a file far."
             return GuardRefused(message, "Point that output at {scratch}.")
         found = list(_REFUSED_WRITE.finditer(text))
         if not (found and self.job.write_guard and "Error" in text):
@@ -199,11 +206,8 @@ class ScriptLauncher:
         folder = next(parent for parent in Path(path).resolve().parents if parent.exists())
         if not os.access(path if Path(path).exists() else folder, os.W_OK):
             return None  # it would fail without the guard too
-        return GuardRefused(
-            f"The write guard stopped the script from writing {path}.",
-            "Point that output at {scratch}, or let trials change it: "
-            f"--allow-write {shlex.quote(str(folder))}",
-        )
+        message = f"The write guard stopped the script from writing {path}."
+        return GuardRefused(message, _narrowest_remedy(Path(path).resolve(), folder))
 
     def rank_status(self, pid: int) -> int | None:
         """Return the command's exit status if it is the only rank. Others' cannot be seen."""
@@ -218,6 +222,17 @@ class ScriptLauncher:
 
     def close(self) -> None:
         self.tree.close()
+
+
+def _narrowest_remedy(path: Path, folder: Path) -> str:
+    """``folder`` is the nearest that exists. Never offer one that holds the user's other files."""
+    start = "Point that output at {scratch}, or let trials really overwrite it"
+    if path.exists():
+        return f"{start}: --allow-write {shlex.quote(str(path))}"
+    if not any(folder.iterdir()):
+        return f"{start}: --allow-write {shlex.quote(str(folder))}"
+    new = folder / path.relative_to(folder).parts[0]
+    return f"{start}: create it, and pass --allow-write {shlex.quote(str(new))}"
 
 
 def _existing(path: str) -> str:

@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from autotune.core.answers import Answer
+from autotune.core.clock import AwakeClock
+from autotune.core.disk import TMPDIR_REMEDY, require_space
 from autotune.core.errors import UsageError
-from autotune.core.symptoms import Death, Symptom
+from autotune.core.symptoms import Death, OverMemory, Stall, Symptom
 from autotune.core.usage import Reading
+from autotune.launch import last_reads
 from autotune.launch.cleanup import reset_high_water_mark
 from autotune.launch.script_launcher import ScriptLauncher
 from autotune.launch.target_launcher import TargetLauncher
@@ -54,6 +57,7 @@ class Session:
         self._expected_ranks = 1
         self._output_offset = launcher.tree.output_size()
         self._readings: list[Reading] = []
+        self._grace_s, self._clock = last_reads.GRACE_S, AwakeClock()
 
     def start(self, serial: int) -> Answer[Workload]:
         launcher = self._launcher
@@ -85,8 +89,12 @@ class Session:
         for process in self.monitor.processes():
             reset_high_water_mark(process.pid)
         cpus = CpuWatch(os.getpid()) if isinstance(request, Measure | TimeStep) else None
+        self._clock = AwakeClock()
         self._send_all(request)
-        return replace(self._collect(), is_disturbed=bool(cpus and cpus.is_disturbed()))
+        answer = self._collect()
+        self._clock()
+        is_disturbed = cpus and (self._clock.skipped_s or cpus.is_disturbed())
+        return replace(answer, is_disturbed=bool(is_disturbed))
 
     def _send_all(self, message: object) -> None:
         for connection in self._connections.values():
@@ -102,6 +110,7 @@ class Session:
         while len(replies) < self._expected_ranks:
             if admit_to:
                 self._admit(admit_to)
+            self._clock()
             for rank, message in self._messages():
                 if isinstance(message, Symptom):
                     return self._answer([], message)
@@ -188,6 +197,10 @@ class Session:
 
     def _answer(self, replies: list[Any], symptom: Symptom | None) -> Answer[Any]:
         monitor = self.monitor
+        if symptom:
+            require_space(self._launcher.tree.scratch.parent, TMPDIR_REMEDY)
+        if isinstance(symptom, Stall | OverMemory):  # waiting would not help, or would be unsafe
+            self._grace_s = 0.0
         trainers = [file.of(None) for file in monitor.heartbeats.values()]
         told = [file.instructions for _, file in sorted(monitor.heartbeats.items())]
         fatal_sample = monitor.fatal_sample()  # reads the last notes
@@ -207,6 +220,16 @@ class Session:
             loader=max((one.loader for one in told), default=0),
             symptom=symptom and (fatal_sample or symptom),
             output=self._output() if symptom else "",
+        )
+
+    def stop_reading(self) -> list[Path]:
+        """Return the user's files that a reader which could not finish has open for writing."""
+        launcher, tree = self._launcher, self._launcher.tree
+        if not tree.is_started:
+            return []
+        busy = last_reads.let_reads_finish(tree.scratch, tree.reaper_pid, self._grace_s)
+        return list(
+            filter(launcher.keeps_writes, last_reads.files_being_written(busy, tree.scratch))
         )
 
     def close(self) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from autotune.core.clock import AwakeClock
 from autotune.core.errors import UsageError
 from autotune.core.job import Job
 from autotune.core.units import format_duration
@@ -40,7 +41,8 @@ class TargetLauncher:
         self.tree = ProcessTree()
         self.helper_pids: set[int] = set()  # ours, and no part of a real run
         self._control: Connection | None = None
-        self._launched_at = time.monotonic()
+        self._clock = AwakeClock()
+        self._launched_at = self._clock()
         env = _torchrun_defaults(job) | dict(settings.env)
         self.tree.start([sys.executable, "-m", "autotune.inside.builtin"], env, Path.cwd())
 
@@ -51,7 +53,7 @@ class TargetLauncher:
     def launch(self, while_waiting: Callable[[], None], serial: int) -> Path:
         """Start the ranks, and return the folder that holds their heartbeats."""
         folder = Path(tempfile.mkdtemp(prefix="", dir=self.tree.scratch))
-        self._launched_at = time.monotonic()
+        self._launched_at = self._clock()
         while self._control is None:
             if arrival := self.tree.next_arrival(0.05):
                 hello, self._control = arrival
@@ -61,6 +63,9 @@ class TargetLauncher:
         import_paths = tuple(filter(None, sys.path))
         self._control.send(Launch(self.job.given(), folder, import_paths, serial, self.briefing))
         return folder
+
+    def keeps_writes(self, path: Path) -> bool:
+        return True
 
     def require_no_copying(self) -> None:
         """Do nothing: an importable target runs without the write guard."""
@@ -72,7 +77,7 @@ class TargetLauncher:
         """Explain a process that ended, or got stuck, before any rank had reported."""
         if (status := self.tree.exit_status()) is not None:
             problem = f"Python ended with status {status} before it could load the job."
-        elif time.monotonic() - self._launched_at > timeouts.startup_s:
+        elif self._clock() - self._launched_at > timeouts.startup_s:
             problem = f"Python did not import torch in {format_duration(timeouts.startup_s)}."
         else:
             return

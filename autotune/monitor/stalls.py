@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from autotune.core.clock import SUSPENDED_S, AwakeClock
 from autotune.core.job import Job
 from autotune.core.symptoms import Stuck
 from autotune.monitor import procfs
@@ -53,16 +54,17 @@ class StallDetector:
     def __init__(self, timeouts: Timeouts, output: Callable[[], str]) -> None:
         self._timeouts, self._output = timeouts, output
         self._processes: Sequence[ProcessState] = ()
-        self._since = time.monotonic()
+        self._clock = AwakeClock(suspended_s=min(SUSPENDED_S, max(2.0, timeouts.timeout_s / 2)))
+        self._since = self._clock()
         self._cpu_s_at_stop: dict[int, float] = {}
 
     def stalled(self, processes: Sequence[ProcessState]) -> list[tuple[ProcessState, Stuck, float]]:
         """Return the stalled processes, likeliest cause first, with their state and its length."""
-        stalled_s, timeouts = time.monotonic() - self._since, self._timeouts
+        stalled_s, timeouts = self._clock() - self._since, self._timeouts
         if processes != self._processes:
             if self._processes and not any(map(_is_starting, self._processes)):
                 timeouts.longest_wait_s = max(timeouts.longest_wait_s, stalled_s)
-            self._processes, self._since, self._cpu_s_at_stop = processes, time.monotonic(), {}
+            self._processes, self._since, self._cpu_s_at_stop = processes, self._clock(), {}
             return []
         suspects = _suspects(processes)
         if not suspects or stalled_s < min(_PROOF_AFTER_S, timeouts.timeout_s / 2):

@@ -10,6 +10,7 @@ from autotune.core.units import format_duration, format_rate
 from autotune.report import advice, wording
 from autotune.report.charts import charts
 from autotune.report.literal import literal
+from autotune.report.secrets import masked
 
 
 def _shown(value: Any) -> Any:
@@ -17,6 +18,7 @@ def _shown(value: Any) -> Any:
 
 
 def html(record: Record) -> str:
+    record = masked(record)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,

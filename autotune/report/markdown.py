@@ -7,6 +7,7 @@ from autotune.core.finding import Finding
 from autotune.core.record import Record
 from autotune.report import advice, wording
 from autotune.report.literal import literal, one_line
+from autotune.report.secrets import masked
 
 _MAX_FINDINGS = 50  # GitHub drops a step summary over 1 MiB
 _MARKS = {"ok": "✅", "inconclusive": "⚠️"}
@@ -33,6 +34,7 @@ def _finding(finding: Finding) -> list[str]:
 
 
 def markdown(record: Record) -> str:
+    record = masked(record)
     mark = _MARKS.get(record.status, "❌")
     lines = [f"## {mark} dltune {record.command}: {wording.verdict(record)}", ""]
     if subject := wording.subject(record):

@@ -1,6 +1,7 @@
 """What a run ends with in the terminal."""
 
 import contextlib
+import sys
 from pathlib import Path
 
 from rich.console import Console, RenderableType
@@ -15,6 +16,7 @@ from autotune.core.units import format_duration
 from autotune.report import advice, wording
 from autotune.report.literal import literal, one_line
 from autotune.report.next_steps import next_steps
+from autotune.report.secrets import known_secrets, mask, masked
 
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
 _STATUS_STYLES = {"ok": "bold green", "inconclusive": "bold yellow"}
@@ -75,7 +77,7 @@ class _Printer:
 def print_summary(
     console: Console, record: Record, config_path: Path | None, written: list[Path]
 ) -> None:
-    printer = _Printer(console)
+    printer, record = _Printer(console), masked(record)
     console.print()
     for position, finding in enumerate(record.findings):
         printer.finding(finding, in_full=position < _FINDINGS_IN_FULL)
@@ -101,7 +103,7 @@ def print_news(console: Console, news: Finding | str) -> None:
     """Print amid a real run's own output: in one write, in whole lines, and never failing."""
     lines = [f"dltune: {one_line(news)}"] if isinstance(news, str) else _finding_lines(news)
     with contextlib.suppress(OSError, ValueError):
-        console.file.write("".join(f"{line}\n" for line in lines))
+        console.file.write(mask("".join(f"{line}\n" for line in lines), known_secrets(sys.argv)))
         console.file.flush()
 
 

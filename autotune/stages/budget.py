@@ -1,9 +1,9 @@
 """The time budget of a command."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator
 
+from autotune.core.clock import AwakeClock
 from autotune.core.errors import OutOfTime
 
 DEFAULT_BUDGET_S = 600.0
@@ -17,9 +17,9 @@ class Budget:
         self,
         budget_s: float | None,
         default_s: float = DEFAULT_BUDGET_S,
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float] | None = None,
     ) -> None:
-        self._clock = clock
+        self._clock = clock or AwakeClock()
         self._started = self._last_tick = self._clock()
         self._is_stated = budget_s is not None
         self._limit_s = budget_s - min(_WIND_DOWN_S, budget_s / 4) if budget_s else default_s

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from autotune.core.finding import Finding
@@ -62,7 +63,7 @@ def build_record(
         job=job,
         measured=_measured(measurements, choice, rehearsal),
         machine=setup.machine,
-        limits=setup.limits,
+        limits=setup.shown_limits,
         epoch_samples=choice.epoch_samples if choice else None,
         shuffles=bool(choice and setup.workload.shuffles),
         loader_location=script.location if script else None,
@@ -82,6 +83,7 @@ def build_record(
         skipped_checks=list(dict.fromkeys(skipped)),
         notes=[
             *notes,
+            *_guard_notes(job),
             *_stand_in_notes(context.runner.script_batches),
             *(_device_notes(workload.device, job) if workload else ()),
         ],
@@ -123,6 +125,12 @@ def _not_checked(workload: Workload | None, throttled_by: set[str] | None) -> It
         yield "GPU utilisation and throttling: NVML did not answer"
     if workload and (name := workload.bypassed_class):
         yield f"{name}.__iter__: it cannot take a trial's settings, so torch's own was used"
+
+
+def _guard_notes(job: Job) -> Iterator[str]:
+    for path in job.allow_write:
+        if Path.cwd().is_relative_to(Path(path).expanduser().resolve()):
+            yield f"--allow-write {path} let trials change every file in the working folder."
 
 
 def _stand_in_notes(batches: int | None) -> Iterator[str]:

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from autotune.core.answers import Setup
 from autotune.core.finding import Finding, errors_in, make_finding, make_warning
 from autotune.core.record import Limits, Status
 from autotune.core.units import GIB, MIB, format_size
+from autotune.diagnose.limits import blaming_sampler
 from autotune.tune import estimates
 from autotune.tune.batch_sizes import Bound
 from autotune.tune.estimates import Estimate, Measurement
@@ -70,6 +72,9 @@ def explain(race: Race, pick: Settings, workload: Workload, batch_bound: Bound) 
         _held_back(race, pick),
     ]
     baseline_measurements = race.measurements_of(baseline)
+    if baseline_measurements and _estimate(race, baseline).interval[0] > estimate.interval[1]:
+        reason = "it is not safe" if space.is_asked(baseline) else "your options rule it out"
+        notes.append(f"The baseline ({baseline}) was measured faster, but {reason}.")
     return Choice(
         measurements,
         estimate,
@@ -177,12 +182,12 @@ def avoided_findings(race: Race, reported: list[Finding], status: Status) -> Ite
             yield finding.but(message=message, severity="error" if is_the_cause else "warning")
 
 
-def nothing_fits(space: Space) -> Finding:
+def nothing_fits(space: Space, setup: Setup) -> Finding:
     leanest = space.leanest()
     code = space.lacks(leanest) or "host-memory"
     need = space.needs(leanest)[code]
     shown = f"{need:,} descriptors" if code == "open-files" else format_size(need)
     message = f"Even the leanest settings allowed ({leanest}) would need {shown}, over the limit."
-    return make_finding(
-        code, message, "Allow a smaller batch or fewer workers, or raise the limit."
-    )
+    remedy = "Allow a smaller batch or fewer workers, or raise the limit."
+    finding = make_finding(code, message, remedy)
+    return blaming_sampler(finding, need, setup) if code == "host-memory" else finding

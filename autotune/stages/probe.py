@@ -57,7 +57,7 @@ def probe(context: Context) -> Probe:
     sizes = _batch_sizes(job, workload)
     can_pickle = runner.run(TryPickling()).reply is None
     context.log.doing("timing samples")
-    samples, reads_need_a_worker = _time_samples(runner, max(sizes, default=None))
+    samples, reads_need_a_worker = time_samples(runner, max(sizes, default=None))
     reader_bytes = max(0, runner.read_usage().trainer_bytes - setup.usage.trainer_bytes)
     batch_samples = max(sizes, default=samples.own_batch_samples or 1)
     model = CostModel(
@@ -119,7 +119,7 @@ def _batch_sizes(job: Job, workload: Workload) -> list[int]:
     return sizes
 
 
-def _time_samples(runner: Runner, batch_size: int | None) -> tuple[SampleCosts, bool]:
+def time_samples(runner: Runner, batch_size: int | None) -> tuple[SampleCosts, bool]:
     """Return the costs, and whether the dataset can be read only in a worker."""
     request = TimeSamples(_SAMPLE_TIMING_S, batch_size)
     try:

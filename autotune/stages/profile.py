@@ -16,7 +16,7 @@ from autotune.stages.build_record import build_record
 from autotune.stages.choice import avoided_findings, explain, nothing_fits
 from autotune.stages.context import Context
 from autotune.stages.data_check import NOTED_EPOCHS, DataCheck, noted_epoch
-from autotune.stages.journal import new_study, resumed_study
+from autotune.stages.journal import new_study, origin, resumed_study, what_changed
 from autotune.stages.longest import look_up
 from autotune.stages.own_words import own_words
 from autotune.stages.probe import Probe, probe, with_steps
@@ -52,7 +52,8 @@ class _Profile:
             race = self._prepare(journal, resume)
             if pick := self._find_safe_winner(race):
                 return self._record("ok", pick)
-            return self._record("unsafe", cause=None if race.avoided else nothing_fits(race.space))
+            cause = None if race.avoided else nothing_fits(race.space, self._context.setup)
+            return self._record("unsafe", cause=cause)
         except TrialFailed as failed:
             return self._record("unsafe", cause=failed.finding)
         except OutOfTime:
@@ -71,7 +72,11 @@ class _Profile:
             self._log.tell("There is nothing to resume, so the search starts from the beginning.")
         self._context = context = self._context.started()
         try:
-            found = _PROBE.validate_python(remembered) if remembered else probe(context)
+            kept = _PROBE.validate_python(remembered) if remembered else None
+            if earlier and kept and (change := what_changed(context, earlier, kept)):
+                self._log.tell(f"{change}, so the search starts from the beginning.")
+                earlier = remembered = kept = None
+            found = kept or probe(context)
         except TrialFailed as failed:
             require_sound_setup(context, failed.finding)
             raise
@@ -88,6 +93,7 @@ class _Profile:
         else:
             race.begin()
             found = replace(found, model=replace(found.model, shards=race.space.model.shards))
+            study.remember("origin", origin(context.setup))
             study.remember("probe", _PROBE.dump_python(found, mode="json"))
         return race
 

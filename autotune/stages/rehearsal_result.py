@@ -10,6 +10,7 @@ from autotune.core.record import Coverage
 from autotune.core.units import format_size
 from autotune.core.usage import Reading, Usage
 from autotune.diagnose.growth import GrowthTable
+from autotune.diagnose.limits import over_limits
 from autotune.diagnose.projection import Horizon, Projection
 from autotune.tune import estimates
 from autotune.tune.lengths import Longest
@@ -135,6 +136,8 @@ class Observations:
         if workload.has_step and self.reports and not errors_in(findings):
             skipped += self._unchecked_memory()
         peak = replace(peak, device_bytes=device_bytes)
+        if not errors_in(findings):
+            findings += over_limits(peak, self.setup)
         pool_share = self.long_epoch.pool_cpu_share if self.long_epoch else 0.0
         figures = (peak, self._coverage(), projected, pool_share, self.longest, self.lengths)
         return RehearsalResult(findings, skipped, *figures)

@@ -67,6 +67,8 @@ class Instructions(ctypes.Structure):
             *("mode", "unseeded_reads"),
             *("notes_loads", "notes_lengths"),
             "is_closing",  # no batch is wanted any more
+            "is_ending",  # from the supervisor: stop before the next sample, and wait to be ended
+            "locks_reads",  # this epoch may give two processes the same index
             "starts",  # of this loader's workers
             "loader",  # whose workers these are, or which the trainer is using; 0 is the tuned one
             *("channels", "epoch", "steps"),  # so far

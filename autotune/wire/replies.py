@@ -66,6 +66,7 @@ class Workload:
     forced_persistence: bool | None = None  # what its workers do, whatever the setting
     handles: tuple[Handle, ...] = ()
     snippet: tuple[str, ...] = ()  # code that builds this loader from a config
+    code_digest: str = ""  # of the user's own modules
     ranks: int = 1
     script: ScriptFacts | None = None
     default_start_method: str = "fork"

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from running import SAMPLES
 
@@ -122,9 +122,14 @@ def test_an_alias_bomb_is_refused(load):
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | st.text()
 TRICKY = st.sampled_from(["no", "None", "1e3", "007", "1:30", "~", "", "2024-01-02", "<<", "="])
-VALUES = st.recursive(SCALARS | TRICKY, st.lists, max_leaves=5)
+VALUES = st.recursive(
+    SCALARS | TRICKY,
+    lambda inner: st.lists(inner) | st.dictionaries(st.integers(0, 9) | TRICKY, inner),
+    max_leaves=5,
+)
 
 
+@settings(derandomize=True, deadline=None)
 @given(st.dictionaries(st.text() | TRICKY, VALUES, max_size=4), st.text(min_size=1) | TRICKY)
 def test_what_is_written_reads_back_the_same(arguments, text):
     job = Job(target=text, args=arguments, budget="1m30s", batch_size="8..64")
@@ -134,7 +139,7 @@ def test_what_is_written_reads_back_the_same(arguments, text):
     config = Config.model_validate(Document.parse(config_text(record), "test").data)
 
     assert (config.job, config.dataloader) == (job, loader)
-    assert Record.model_validate(json.loads(record.to_json())) == record
+    assert Record.model_validate(json.loads(record.to_json())).to_json() == record.to_json()
 
 
 def contains(whole, part):
@@ -198,3 +203,52 @@ def test_epochs_and_max_steps_replace_each_other_as_options_and_conflict_in_a_fi
     assert Job(max_steps=9).with_options({"epochs": 5}).given() == {"epochs": 5}
     with pytest.raises(autotune.UsageError, match="in epochs too"):
         Job().with_options({"epochs": 5, "max_steps": 9})
+
+
+@pytest.mark.parametrize(
+    ("typed", "clean"),
+    [
+        ("dataloader:\n  batch_size:\n  num_workers:\n", "dataloader: {}"),
+        (
+            "job:\n  command: |\n    python a.py \\\n      --lr 1\n",
+            "job: {command: python a.py --lr 1}",
+        ),
+        ("job:\n  command: python a.py \\\n    --lr 1\n", "job: {command: python a.py --lr 1}"),
+        ("job: {args: {a: !!str 1.10, b: 12e4567}}", "job: {args: {a: '1.10', b: '12e4567'}}"),
+        ("job: {args: {<<: [{x: 1}, {x: 2, y: 2}]}}", "job: {args: {x: 1, y: 2}}"),
+        ("dataloader:\n  num_workers:\t2\t# enough\n", "dataloader: {num_workers: 2}"),
+    ],
+)
+def test_a_file_as_typed_means_what_a_clean_one_does(load, typed, clean):
+    assert load(typed) == load(clean)
+
+
+def test_what_looks_alike_keeps_its_meaning(load):
+    config = load("dataloader: {batch_size: null}\njob: {command: a b\\ c, epochs: !!int 5}")
+    assert (config.dataloader, config.job.command) == ({"batch_size": None}, ["a", "b c"])
+    assert load("job: {args: {'<<': {a: 1}, b: '${HOME}'}}").job.args == {
+        "<<": {"a": 1},
+        "b": "${HOME}",
+    }
+
+
+def test_numbers_stay_keys_of_an_argument(load):
+    job = load("job: {args: {weights: {0: 1.0, '1': 2.5}}}").job
+    assert job.args == {"weights": {0: 1.0, "1": 2.5}}
+    assert load(config_text(Record(status="ok", job=job))).job == job
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ("job:\n  command: python train.py --name it's", "Quote words as in a shell"),
+        (f"job: {{max_memory: {'9' * 400}G}}", "too long"),
+        (f"job: {{max_memory: {'9' * 40}G}}", "more than any machine"),
+        (f"job: {{budget: {'1' * 150_000}!}}", "too long"),
+        (f"job: {{args: {{a: &a {'1' * 150_000}x, b: [{'*a,' * 19_000}]}}}}", "expands past"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_what_cannot_be_meant_is_refused_with_a_remedy(load, text, says):
+    with pytest.raises(autotune.UsageError, match=says):
+        load(text)

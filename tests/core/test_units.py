@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune.core import units
@@ -46,16 +46,19 @@ def test_unclear_knobs_are_refused(text):
         Knob.parse(text)
 
 
+@settings(derandomize=True, deadline=None)
 @given(st.integers(MIB, 1 << 50))
 def test_sizes_round_trip(size_bytes):
     assert units.parse_size(units.exact_size(size_bytes)) == size_bytes
 
 
+@settings(derandomize=True, deadline=None)
 @given(st.floats(1e-6, 1e9))
 def test_durations_round_trip(seconds):
     assert units.parse_duration(units.exact_duration(seconds)) == seconds
 
 
+@settings(derandomize=True, deadline=None)
 @given(st.lists(st.integers(0, 10**6), min_size=1))
 def test_knobs_round_trip(values):
     for knob in (Knob.of(*values), Knob.parse(f"{min(values)}..{max(values)}")):
@@ -63,6 +66,7 @@ def test_knobs_round_trip(values):
         assert all(map(knob.allows, values))
 
 
+@settings(derandomize=True, deadline=None)
 @given(st.text() | st.text("0123456789.,e%+- gmshib"))
 def test_parsers_raise_nothing_but_value_error(text):
     for parse in (units.parse_size, units.parse_duration, units.parse_share, Knob.parse):

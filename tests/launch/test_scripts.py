@@ -167,7 +167,7 @@ def test_without_an_overlay_a_write_is_blocked_and_named(folder):
         pytest.skip("this kernel has no Landlock")
     assert blocked.status == 2 and contents(folder) == before
     assert "writing runs/log.txt" in blocked.stderr
-    assert f"--allow-write {folder / 'runs'}" in blocked.stderr
+    assert f"--allow-write {folder / 'runs' / 'log.txt'}\n" in blocked.stderr
     redirected = tune(folder, "plain.py", "--out", "{scratch}", options=options, prefix=NO_OVERLAY)
     assert redirected.status == 0, redirected
 

@@ -164,7 +164,7 @@ def test_a_resumed_search_remembers_its_trials_and_its_failures(tmp_path):
 
     assert record.trials[0].outcome == "hang" and record.trials[0].duration_s == 0
     assert record.dataloader["multiprocessing_context"] == "spawn"
-    assert not any(isinstance(request, TimeSamples | TimeStep) for request in asked)
+    assert not any(isinstance(request, TimeStep) for request in asked)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from typing import NoReturn
 import numpy
 import torch
 
+from autotune.core.assumed import Assumed
 from autotune.core.errors import UsageError
 from autotune.core.job import Job
 from autotune.inside.builtin.fitting.assumptions import assume
@@ -55,7 +56,9 @@ def _fit(job: Job, launch: Launch, link: Link, local_rank: int) -> None:
     kind, device = model.kind(), open_device(job.device, local_rank)
     if job.ranks > 1:
         join_ranks(launch, link.heartbeats.rank, device.handle, link.heartbeat)
-    assumed = assume(job, model, kind, load_target(job), link.heartbeat)
+    target, assumed = load_target(job), Assumed()
+    if not link.heartbeats.rank:  # alone, or the ranks would read the same indices at once
+        assumed = assume(job, model, kind, target, link.heartbeat)
     link.heartbeat.phase = Phase.IDLE
     link.send(Fitted(assumed.model_dump()))
     link.receive()

@@ -74,6 +74,7 @@ class Driver:
         self.loader.close()
         self.loader.set_mode(mode, unseeded_reads)
         self.loader.set_notes()
+        self.link.heartbeats.instructions.locks_reads = self.ranks.size > 1
         self.tracer.begin_epoch()
 
     def batches_per_step(self, batch_size: int | None) -> int:

@@ -11,6 +11,7 @@ import torch
 from autotune.core.error_text import exhausted_resource, is_recoverable_oom
 from autotune.core.errors import UsageError
 from autotune.frameworks import webdataset
+from autotune.inside.code_digest import code_digest
 from autotune.inside.driver import culprits, reference
 from autotune.inside.driver.costs import SamplePool
 from autotune.inside.driver.device import broken_installation
@@ -93,7 +94,10 @@ def _answer(driver: Driver, pool: SamplePool, request: requests.Request[Any]) ->
         case requests.CompareOrders():
             return repeats_despite_set_epoch(driver.loader.template)
         case requests.FindSetupMistake():
-            if mistake := setup_mistake(driver.job, driver.loader.template, driver.link.heartbeat):
+            job, link, template = driver.job, driver.link, driver.loader.template
+            if not link.heartbeats.rank and (
+                mistake := setup_mistake(job, template, link.heartbeat)
+            ):
                 raise mistake
             return None
         case requests.NameFiles():
@@ -165,6 +169,7 @@ def _workload(driver: Driver, has_step: bool) -> Workload:
         else None,
         lists_files=loader.can_replay and bool(listed_file(loader.dataset, 0)),
         forced_persistence=persists,
+        code_digest=code_digest(),
         bypassed_class=loader.bypassed_class,
         sampler_bytes=loader.sampler_bytes,
         default_start_method=start_method or multiprocessing.get_all_start_methods()[0],

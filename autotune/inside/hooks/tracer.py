@@ -93,7 +93,7 @@ class Tracer:
         samples, dataset, instructions = [], self._dataset, self._heartbeats.instructions
         try:
             for index in indices:
-                if instructions.is_closing:
+                if instructions.is_closing or instructions.is_ending:
                     break
                 heartbeat.index = index if type(index) is int and index >= 0 else _shown(index)
                 samples.append(dataset[index])
@@ -105,8 +105,15 @@ class Tracer:
         self._leave_if_closing()
         return samples
 
+    def _wait_if_ending(self) -> None:
+        """Wait between samples, where being killed leaves no cache file half written."""
+        while self._heartbeats.instructions.is_ending:
+            self._heartbeat.phase = Phase.SYNCING
+            time.sleep(1)
+
     def _leave_if_closing(self) -> None:
         """Drop a batch that nobody wants, so that closing need not wait for it."""
+        self._wait_if_ending()
         if self._heartbeats.instructions.is_closing:
             self._heartbeat.phase = self._resting
             raise _Unwanted
@@ -117,6 +124,7 @@ class Tracer:
 
     def _read_in_bulk(self, indices: Sequence[Any]) -> Any:
         self._heartbeat.index = NO_INDEX
+        self._wait_if_ending()
         try:
             samples = self._dataset.__getitems__(indices)
         except Exception as error:
@@ -148,6 +156,7 @@ class Tracer:
 
     def _take(self, read: Callable[[], Any], index: int | None, in_stream: bool = False) -> Any:
         self._heartbeat.index = NO_INDEX if index is None else index
+        self._wait_if_ending()
         try:
             sample = read()
         except BaseException as error:

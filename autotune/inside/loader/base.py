@@ -166,11 +166,15 @@ class Loader(ABC):
         self._heartbeat.phase = Phase.WAITING
         self._heartbeats.instructions.is_closing = True
         try:
+            self._let_reads_finish()
             self.workers.shut_down()
         finally:
             self._heartbeats.instructions.is_closing = False
         self._iterator = iter(())
         vars(self._open)["_iterator"] = None
+
+    def _let_reads_finish(self) -> None:  # noqa: B027
+        """A stream is not waited for: one read may be filling a large buffer."""
 
     def set_mode(self, mode: Mode, unseeded_reads: int = 0) -> None:
         instructions = self._heartbeats.instructions

@@ -95,6 +95,10 @@ class IndexedLoader(Loader):
         self._sampler.begin(planned)
         # Keep repeats in order, so that each reaches the worker that read it before.
         is_repeat = order.mirrored_rounds or order.short_tail or order.repeat_to
+        # Leave the races that the user's own sampler would cause, by drawing an index twice.
+        is_own_draw = self.population and not (is_repeat or order.exactly)
+        has_rivals = readers > 1 or is_distributed()
+        self._heartbeats.instructions.locks_reads = has_rivals and not is_own_draw
         self._begin(mode, unseeded_reads, needs_order=bool(is_repeat))
 
     def begin_timed_epoch(self, start: int, skipped_batches: int, limit: int | None) -> None:
@@ -104,7 +108,11 @@ class IndexedLoader(Loader):
         endless = self._indices.batches(start, size)
         tail = (batch[:short_size] for batch in islice(endless, bool(short_size)))
         self._sampler.begin(islice(chain(islice(endless, full), tail), limit))
+        self._heartbeats.instructions.locks_reads = False
         self._begin(Mode.PLAIN)
+
+    def _let_reads_finish(self) -> None:
+        self.workers.wait_for_reads()
 
     def stop_epoch(self) -> None:
         self._sampler.stopped = True

@@ -57,6 +57,10 @@ class IndexSource:
         start = start % length if length else start
         if isinstance(self.sampler, Shuffle):
             first_pass: Iterable[Any] = self.sampler.starting_at(start)
+        elif start and length and length <= _REMEMBERED_INDICES:
+            # End on the start of the same shuffle: another could repeat an index still in flight.
+            whole = list(islice(self.sampler, length))
+            first_pass = whole[start:] + whole[:start]
         else:
             first_pass = islice(self.sampler, start, None)
         return chain(first_pass, self._later_passes())

@@ -13,6 +13,7 @@ import torch
 from autotune.inside import batches, lengths
 from autotune.inside.hooks.tracer import Tracer
 from autotune.inside.loader.file_races import inherited_files, pausing_after_seeks
+from autotune.inside.loader.index_locks import IndexLocks
 from autotune.inside.loader.thinned import Thinned, read_count
 from autotune.wire.heartbeat import HeartbeatFile, Mode
 from autotune.wire.replies import Fingerprint, Load
@@ -48,6 +49,7 @@ class TrialTracer(Tracer):
         self._shapes_by_size: dict[int, object] = {}
         self._shapes_vary = False
         self._shared_files = () if worker is None else inherited_files()
+        self._locks = IndexLocks(heartbeats.folder, heartbeats.of(worker))
         super().__init__(heartbeats, worker, dataset)
 
     def begin_epoch(self) -> None:
@@ -55,7 +57,10 @@ class TrialTracer(Tracer):
         instructions = self._heartbeats.instructions
         self._mode = Mode(instructions.mode)
         self._loads_to_note = _MAX_NOTED_LOADS * instructions.notes_loads
-        self._notes_lengths = instructions.notes_lengths
+        self._notes_lengths, self._locks_reads = (
+            instructions.notes_lengths,
+            instructions.locks_reads,
+        )
         self._load_began: float | None = None
         self._reads_before_load = 0
         self._is_open = False  # whether the first read, which may open the source, is over
@@ -63,6 +68,9 @@ class TrialTracer(Tracer):
     def read(self, indices: Sequence[Any]) -> Any:
         if isinstance(indices, Thinned) and not self._in_bulk:
             return self._read_thinned(indices)
+        if self._locks_reads and self._mode is Mode.PLAIN and not self._in_bulk:
+            self._batch = indices
+            return [self._read_unless_closing(index) for index in indices]
         if self._loads_to_note and not (self._is_open or self._in_bulk):
             self._batch = indices
             first = self.read_one(indices[0])
@@ -85,6 +93,10 @@ class TrialTracer(Tracer):
         if self._in_bulk and good:  # what __getitems__ returns need not be a list of samples
             return self._dataset.__getitems__(good)
         return samples
+
+    def _read_unless_closing(self, index: Any) -> Any:
+        self._leave_if_closing()
+        return self.read_one(index)
 
     def _read_thinned(self, indices: Thinned) -> list[Any]:
         self._batch, samples, deadline = indices, [], None
@@ -110,8 +122,10 @@ class TrialTracer(Tracer):
         self._load_began, self._is_open = None, True
 
     def _take(self, read: Callable[[], Any], index: int | None, in_stream: bool = False) -> Any:
-        self._begin_load()
-        sample = self._take_in_mode(read, index, in_stream)
+        is_shared = self._locks_reads and not in_stream and index is not None
+        with self._locks.holding(index or 0) if is_shared else contextlib.nullcontext():
+            self._begin_load()
+            sample = self._take_in_mode(read, index, in_stream)
         self._is_open = True
         self._begin_load()
         return sample

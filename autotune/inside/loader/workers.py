@@ -35,6 +35,12 @@ class Workers:
             shut_down()
         self.iterator, self.processes = None, []
 
+    def wait_for_reads(self) -> None:
+        """Torch would kill a worker that takes over 5 s more, perhaps in the middle of a write."""
+        for number, process in enumerate(self.processes):
+            while self._heartbeats.of(number).phase == Phase.READING and process.is_alive():
+                time.sleep(_SETTLE_S / 4)
+
     def fill_queues(self) -> None:
         """Wait, as a slow step or a validation pass would, until no worker has more to do."""
         self._heartbeats.of(None).phase = Phase.WAITING

@@ -77,10 +77,11 @@ def _cover(folder: Path, real: str, layers: str, number: int) -> None:
     upper.chmod(Path(real).stat().st_mode | 0o700)
     Path(f"{layers}/folder{number}").write_bytes(os.fsencode(folder))  # for `large_copy`
     options = f"lowerdir={real},upperdir={upper},workdir={work}"
-    try:
-        _mount("overlay", folder, "overlay", options=options)
-    except OSError:
-        _mount("overlay", folder, "overlay", options=f"{options},userxattr")
+    for extra in (",redirect_dir=on", ""):  # only root may have folders renamed
+        with contextlib.suppress(OSError):
+            _mount("overlay", folder, "overlay", options=options + extra)
+            return
+    _mount("overlay", folder, "overlay", options=f"{options},userxattr")
 
 
 def _layer_folder(scratch: Path) -> str:

@@ -10,7 +10,9 @@ from autotune.core.answers import Setup
 from autotune.core.config import Config
 from autotune.core.finding import Finding, errors_in
 from autotune.core.record import Record, Status, WatchedRun
+from autotune.core.usage import Usage
 from autotune.diagnose import applying
+from autotune.diagnose.limits import over_limits
 from autotune.monitor import procfs
 from autotune.monitor.limits import missing_guards
 from autotune.monitor.processes import tree_pids
@@ -185,6 +187,9 @@ class Watcher:
         applied, skipped = self._applied, [*missing_guards(), "device memory"]
         if not self._has_watched:
             skipped = ["everything: no torch DataLoader has been seen in use"]
+        if watch.setup.job.max_memory and not errors_in(findings):
+            peak = Usage(host_bytes=course.measured().peak_host_bytes or 0)
+            findings = [*findings, *over_limits(peak, watch.setup)]
         return Record(
             command="run",
             status="unsafe" if errors_in(findings) else status,

@@ -1,0 +1,176 @@
+"""Nothing of the user's is lost, and the machine's trouble is never a verdict."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from caches import broken_files
+from running import ROOT, SAMPLES, Run, dltune, wait_until, write_config
+
+import autotune
+from autotune.cli import handler
+from autotune.report.files import Outputs
+
+QUICK = ("faults:Healthy", "--num-workers", 0, "--epochs", 2)
+
+
+@pytest.mark.parametrize("length", [96, 20])
+def test_no_index_is_read_by_two_workers_at_once(tmp_path, length):
+    job = {"args": {"length": length}, "epochs": 4}
+    write_config(tmp_path, "caches:WritesItsCache", job, batch_size=7, num_workers=4)
+
+    result = dltune(tmp_path, "check", "--json")
+
+    assert (result.status, result.findings(), broken_files(tmp_path)) == (0, [], []), result
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_workers_finish_their_sample_however_dltune_ends(tmp_path, number):
+    write_config(tmp_path, "caches:WritesItsCache", {"args": {"write_s": 0.5}}, num_workers=3)
+    run = Run(tmp_path, "check")
+    wait_until(lambda: any(tmp_path.glob("samples/*.bin")))
+
+    run.process.send_signal(number)
+
+    assert "was writing" not in run.finish(grace_s=60).stderr
+    assert broken_files(tmp_path) == []
+
+
+def test_a_file_that_a_killed_worker_was_writing_is_named(tmp_path):
+    job = {"args": {"stuck_at": 50, "write_s": 0}, "hang_timeout": 3}
+    write_config(tmp_path, "caches:WritesItsCache", job)
+
+    result = dltune(tmp_path, "check", "--json")
+
+    assert [(one["code"], one["index"]) for one in result.errors] == [("hang", 50)]
+    assert result.record["notes"][0].endswith(f": {tmp_path / 'samples' / '50.bin'}.")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("config.yaml", "lr: 0.1"), ("config.json", "{}"), ("config.failed.json", "[1]")],
+)
+def test_a_file_that_is_not_ours_is_refused_before_tuning(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+
+    result = dltune(tmp_path, "profile", "no_such:Data", "-o", "config.yaml")
+
+    assert result.status == 2 and f"{name} would be replaced" in result.stderr
+    assert [path.read_text() for path in tmp_path.iterdir()] == [text]
+
+
+def test_our_own_files_and_empty_ones_are_replaced(tmp_path):
+    for suffix in (".yaml", ".json"):
+        (tmp_path / f"old{suffix}").write_bytes((SAMPLES / f"version-1{suffix}").read_bytes())
+    (tmp_path / "old.failed.json").touch()
+    with Outputs(tmp_path / "old.yaml").claimed(force=False):
+        assert (tmp_path / ".old.lock").exists()
+    assert not (tmp_path / ".old.lock").exists()
+
+
+def test_force_replaces_any_file_and_a_bare_name_is_the_stem(tmp_path):
+    (tmp_path / "lr0.1.json").write_text("{}")
+
+    result = dltune(tmp_path, "profile", *QUICK, "-o", "lr0.1", "--force")
+
+    assert "Wrote lr0.1.yaml and lr0.1.json" in result.stdout, result
+    assert autotune.load(tmp_path / "lr0.1").dataloader["num_workers"] == 0
+
+
+@pytest.mark.parametrize("name", ["README.md", "index.html"])
+def test_a_report_replaces_only_a_report(tmp_path, name):
+    report = ("report", SAMPLES / "version-1.json", "-o", name)
+    (tmp_path / name).write_text("mine")
+
+    assert dltune(tmp_path, *report).status == 2 and (tmp_path / name).read_text() == "mine"
+    assert [dltune(tmp_path, *report, *flag).status for flag in (["--force"], [])] == [0, 0]
+
+
+def test_a_second_search_for_the_same_files_is_refused(tmp_path):
+    with Outputs(tmp_path / "dltune.yaml").claimed(force=False):
+        result = dltune(tmp_path, "profile", *QUICK)
+        with Outputs(tmp_path / "other.yaml").claimed(force=False):
+            assert result.status == 2 and "Another search is running" in result.stderr
+
+
+def test_resume_starts_again_once_the_code_was_edited(tmp_path):
+    source = "from faults import Healthy\nclass Rows(Healthy): version = {}"
+    (tmp_path / "data.py").write_text(source.format(1))
+    first = Run(tmp_path, "profile", "data:Rows", *QUICK[1:])
+    first.wait_for_line("] rehearse")
+    first.process.terminate()
+    first.finish()
+    (tmp_path / "data.py").write_text(source.format(22))
+
+    resumed = dltune(tmp_path, "profile", "data:Rows", *QUICK[1:], "--resume")
+
+    assert resumed.status == 0 and "Your code has changed" in resumed.stderr, resumed
+
+
+def test_a_shuffle_that_cannot_fit_fails_the_check(tmp_path):
+    (tmp_path / "data.py").write_text("rows = range(100_000_000)")
+    write_config(tmp_path, "data:rows", {"max_memory": "2GiB", "epochs": 2})
+
+    result = dltune(tmp_path, "check", "--json", "--budget", "25s")
+
+    (finding,) = result.errors
+    assert finding["code"] == "host-memory" and "40 bytes for each sample" in finding["message"]
+
+
+def test_time_spent_suspended_is_no_hang(tmp_path):
+    job = {"args": {"write_s": 1, "length": 4}, "hang_timeout": 6, "epochs": 1}
+    write_config(tmp_path, "caches:WritesItsCache", job, batch_size=2, num_workers=1)
+    run = Run(tmp_path, "check", "--json")
+    wait_until(lambda: any(tmp_path.glob("samples/*.bin")))
+    time.sleep(0.3)
+    supervisor, *others = psutil.Process(run.process.pid), *run.processes()
+    for process in (supervisor, *others):
+        process.suspend()
+    time.sleep(8)
+    for process in (supervisor, *others):
+        process.resume()
+
+    assert run.finish().errors == []
+
+
+@pytest.mark.parametrize("option", ["-o full/dltune.yaml", ""])
+def test_a_full_disk_is_named_and_is_no_verdict(tmp_path, option):
+    (tmp_path / "full").mkdir()
+    # Over a short path, since a long TMPDIR is not used.
+    folder = "full" if option else "/mnt"
+    mount = f'mount -t tmpfs -o size=64k tmpfs {folder} && exec "$@"'
+    env = {} if option else {"TMPDIR": folder}
+    prefix = ["unshare", "-Urm", "sh", "-c", mount, "-"]
+
+    result = dltune(tmp_path, "profile", *QUICK, *option.split(), prefix=prefix, env=env)
+
+    assert result.status == 2 and f"{folder} is full" in result.stderr, result
+
+
+def test_a_closed_pipe_leaves_the_verdict_as_it_is(tmp_path):
+    write_config(tmp_path, "faults:Healthy", {"epochs": 1}, num_workers=0)
+    reader, writer = os.pipe()
+    os.close(reader)
+    env = os.environ | {"PYTHONPATH": f"{ROOT}/tests/lab:{ROOT}", "GITHUB_STEP_SUMMARY": ""}
+    command = [sys.executable, "-m", "autotune", "check", "--json"]
+
+    status = subprocess.call(command, cwd=tmp_path, env=env, stdout=writer, stderr=writer)
+
+    os.close(writer)
+    assert status == 0
+
+
+@pytest.mark.parametrize(
+    ("error", "says"), [(KeyError("x"), "dltune failed at"), (OSError(28, "No space"), "No space")]
+)
+def test_a_failure_of_our_own_is_a_refusal(monkeypatch, error, says):
+    def fail(path):
+        raise error
+
+    monkeypatch.setattr("autotune.cli.commands.load", fail)
+    with pytest.raises(autotune.UsageError, match=says):
+        handler._run(["export", "--format", "env"], None)
