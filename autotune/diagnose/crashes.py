@@ -160,7 +160,11 @@ def _over_memory(over: OverMemory, when: Circumstances) -> Finding:
 
 def _not_picklable(error: str, rank: int, when: Circumstances) -> Finding:
     message = f"Workers could not be started with a copy of the dataset: {error}."
-    return when.finding("not-picklable", message, PICKLE_REMEDY, rank)
+    remedy = PICKLE_REMEDY
+    if re.search("__name__ ==|bootstrapping phase", error):
+        message = f"Spawned workers import the script, and could not be started: {error}."
+        remedy = 'Put the training under `if __name__ == "__main__":`.'
+    return when.finding("not-picklable", message, remedy, rank)
 
 
 def _loader_error(failed: RankError, output: str, open_files: int, when: Circumstances) -> Finding:

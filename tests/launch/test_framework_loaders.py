@@ -1,5 +1,6 @@
 """Scripts whose loaders are built as frameworks build them, and answers in their own words."""
 
+import json
 import re
 import shlex
 import sys
@@ -53,3 +54,20 @@ def test_the_printed_command_trains_with_the_answer(tmp_path, flags, program):
     assert ("-j 2  (was 0)" in result.stderr) == (not flags)  # a flag that is capped is not named
     trained = dltune(tmp_path, *rest, program=["-m", "autotune"] if flags else [])
     assert "trained with 2 True" in trained.stdout, trained
+
+
+def check(folder, script, **loader):
+    job = {"command": [sys.executable, str(SCRIPTS / "cases" / script)], "epochs": 3}
+    config = {"dataloader": {"num_workers": 1} | loader, "job": job}
+    (folder / "dltune.yaml").write_text(json.dumps(config))
+    return dltune(folder, "check", "--json")
+
+
+def test_a_late_validation_loader_from_the_same_lines_keeps_its_own_settings(tmp_path):
+    result = check(tmp_path, "ok_late_validation.py")
+    assert result.errors == [] and result.record["coverage"]["other_loaders"], result
+
+
+def test_a_script_that_spawned_workers_would_run_again_is_told_so(tmp_path):
+    (finding,) = check(tmp_path, "no_main_guard.py", multiprocessing_context="spawn").errors
+    assert "__main__" in finding["remedy"]

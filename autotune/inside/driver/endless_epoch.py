@@ -5,6 +5,7 @@ The process exits inside ``next()``. What the script does between epochs is left
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import pickle
 import time
@@ -45,6 +46,7 @@ from autotune.wire.replies import RankError, ScriptEnded, ScriptFacts
 
 # What len(loader) reports: frameworks count their steps from it, and a trial needs many.
 _PRETENDED_BATCHES = 100_000
+_MAIN_GUARD = 'if __name__ == "__main__"'
 
 
 def install() -> None:
@@ -52,6 +54,10 @@ def install() -> None:
     launch: Launch = pickle.loads(Path(os.environ[LAUNCH_VARIABLE]).read_bytes())
     announce_large_opens(launch.folder)
     install_hooks(EndlessEpoch(launch))
+
+
+def _is_imported_by_a_child() -> bool:
+    return getattr(multiprocessing.current_process(), "_inheriting", False)
 
 
 class EndlessEpoch:
@@ -80,6 +86,10 @@ class EndlessEpoch:
         return max(length, _PRETENDED_BATCHES) if pretends else length
 
     def backward(self, tensors: Any) -> None:
+        if _is_imported_by_a_child():
+            raise RuntimeError(
+                f"each one runs the training again, as it is not under {_MAIN_GUARD}"
+            )
         self._discovery.backward(tensors)
         self._left_training_at, self._script.is_past_backward = None, True
         self._steps += 1
@@ -91,7 +101,8 @@ class EndlessEpoch:
             self._driver.losses.add_loss(tensors)
 
     def iterate(self, own: Iterate, loader: TorchLoader) -> Iterator[Any]:
-        if self._is_serving or get_worker_info():  # a loader of ours, or one inside the dataset
+        # A loader of ours, one inside the dataset, or one that a spawned worker's import reads.
+        if self._is_serving or get_worker_info() or _is_imported_by_a_child():
             return own(loader)
         batches, identity = _Batches(self.next, loader), self._discovery.identity(loader)
         batches.identity, batches.own_iter = identity, own

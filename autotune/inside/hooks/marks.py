@@ -53,7 +53,7 @@ def site_of(loader: TorchLoader) -> Site:
     frames = [one for one in frames_of(sys._getframe(1)) if not _is_subclass_init(one, loader)]
     calls = tuple(one for one in reversed(frames) if not is_internal(one))[:_CALLS]
     kind = type(loader.dataset).__name__
-    return Site(user_location(frames) or "?", calls, kind, _shuffles(loader))
+    return Site(user_location(frames) or "?", calls, kind, shuffles(loader))
 
 
 def _is_subclass_init(frame: Frame, loader: TorchLoader) -> bool:
@@ -62,7 +62,7 @@ def _is_subclass_init(frame: Frame, loader: TorchLoader) -> bool:
     return frame.function == "__init__" and frame.file in files
 
 
-def _shuffles(loader: TorchLoader) -> bool:
+def shuffles(loader: TorchLoader) -> bool:
     sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler)
     sampler = loader.sampler if sampler is None else sampler
     if isinstance(loader.dataset, IterableDataset) or isinstance(sampler, SequentialSampler):

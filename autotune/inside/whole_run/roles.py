@@ -4,9 +4,9 @@ import sys
 import weakref
 
 import torch
-from torch.utils.data import SequentialSampler
 
 from autotune.inside.hooks.discovery import Discovery, Identity
+from autotune.inside.hooks.marks import shuffles
 from autotune.inside.hooks.settings import TorchLoader, length_of
 from autotune.wire.frames import frames_of, is_users_file
 from autotune.wire.replies import ScriptFacts
@@ -34,14 +34,14 @@ class Roles:
 
     def is_tuned(self, loader: TorchLoader) -> bool:
         identity, facts = self.identity(loader), self._facts
-        kinds = (type(loader.dataset), type(loader.sampler), loader.drop_last)
+        kinds = (type(loader.dataset), type(loader.sampler), loader.drop_last, shuffles(loader))
         build, length = (vars(loader).get("_dltune_lines"), kinds), length_of(loader.dataset)
         if (identity.key, identity.ordinal) == (facts.loader_key, facts.ordinal):
             self._tuned = self._tuned or (build, length)
             return True
         if not (self._tuned and vars(loader).get("_dltune_is_rebuilt") and torch.is_grad_enabled()):
             return False
-        is_alike = length == self._tuned[1] or not isinstance(loader.sampler, SequentialSampler)
+        is_alike = length == self._tuned[1] or shuffles(loader)
         return build == self._tuned[0] and is_alike and length is not None
 
     def is_also_trained_on(self, loader: TorchLoader) -> bool:
