@@ -23,7 +23,7 @@ from autotune.launch.cluster.follower import Follower
 from autotune.launch.cluster.rendezvous import placed
 from autotune.launch.command import first_settings, require_usable_command, with_expected_ranks
 from autotune.launch.runner import ProcessRunner
-from autotune.report.files import Outputs
+from autotune.report.outputs import Outputs
 from autotune.report.secrets import known_secrets, mask, warning_of_secrets
 from autotune.stages.budget import DEFAULT_BUDGET_S, Budget
 from autotune.stages.context import Context, Log

@@ -18,9 +18,10 @@ from autotune.core.job import Job
 from autotune.core.record import Record, load_record
 from autotune.launch.real_run.signals import exit_as
 from autotune.report import exports
-from autotune.report.files import Outputs, is_report, require_replaceable, write_atomically
+from autotune.report.files import write_atomically
 from autotune.report.literal import one_line
 from autotune.report.markdown import markdown
+from autotune.report.outputs import Outputs, is_report, require_replaceable
 from autotune.report.progress import Progress
 from autotune.report.secrets import masked
 from autotune.report.summary import print_news, print_summary

@@ -30,7 +30,8 @@ _YAML_WORDS = {"yes": True, "on": True, "no": False, "off": False, "~": None, ""
 _LAYOUT = re.compile(r"^[ \xa0]*([\w-]+:[ \xa0]+)?", re.MULTILINE)
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _DATA_TAGS = {"str", "int", "float", "bool", "null", "timestamp", "value", "merge", "seq", "map"}
-_ENV_TAG, _UNTAGGED, _MERGE = "!env", "untagged", "<<"
+_ENV_TAG, _UNTAGGED = "!env", "untagged"
+_MERGE = -1  # in a path, where it is neither a key nor a place in a list
 
 
 class _Loader(yaml.CSafeLoader):

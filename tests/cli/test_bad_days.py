@@ -13,7 +13,7 @@ from running import ROOT, SAMPLES, Run, dltune, wait_until, write_config
 
 import autotune
 from autotune.cli import handler
-from autotune.report.files import Outputs
+from autotune.report.outputs import Outputs
 
 QUICK = ("faults:Healthy", "--num-workers", 0, "--epochs", 2)
 

@@ -120,9 +120,8 @@ def test_example_jobs(tmp_path, path):
     assert result.status == 0, result
     config, asked = autotune.load(tmp_path / "dltune.yaml"), autotune.load(path).job
     assert config.dataloader == result.record["dataloader"]
-    assert config.job == asked.with_options(
-        {"device": config.job.device, "num_workers": 0, "epochs": 2}
-    )
+    found = {"device": config.job.device, "assumed": config.job.assumed}
+    assert config.job == asked.with_options(found | {"num_workers": 0, "epochs": 2})
     batch_size = config.dataloader["batch_size"]
     assert asked.batch_size.allows(batch_size)
     assert batch_size * config.gradient_accumulation == (asked.effective_batch_size or batch_size)
@@ -182,7 +181,7 @@ def test_the_python_api_builds_the_dataset_at_most_four_times(folder, monkeypatc
     ids=lambda value: "-".join(value) if isinstance(value, list) else "",
 )
 def test_bad_input_gets_one_message_and_changes_nothing(folder, arguments, says):
-    (folder / "dltune.yaml").write_text("precious")
+    (folder / "dltune.yaml").write_text("job: {target: precious}")
 
     result = dltune(folder, "profile", *arguments, "--json")
 
@@ -191,7 +190,7 @@ def test_bad_input_gets_one_message_and_changes_nothing(folder, arguments, says)
     assert "autotune/" not in result.stderr and "\x1b" not in result.stderr
     assert (result.record["status"], result.record["trials"]) == ("error", [])
     assert [path.name for path in folder.glob("*dltune*")] == ["dltune.yaml"]
-    assert (folder / "dltune.yaml").read_text() == "precious"
+    assert (folder / "dltune.yaml").read_text() == "job: {target: precious}"
 
 
 def test_without_torchvision_the_remedy_keeps_the_users_torch(folder):

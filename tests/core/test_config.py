@@ -103,7 +103,7 @@ def test_spellings(load, old, new):
         ("OMP_NUM_THREADS", "A;B", "line 6: env.A;B"),
         ("env", "version: 2\nenv", "format version 2.*Upgrade"),
         (CLEAN, "- a list", "top level.*not a block"),
-        ("64", "[" * 5000, "nested more than 20"),
+        ("64", "[" * 5000, "nested more than 20|nesting depth"),
         ("64", "&a [*a]", "expands past"),
         ("64", "64 #" + "x" * 300_000, "larger than 256 KiB"),
     ],

@@ -56,7 +56,7 @@ def test_a_tune_on_a_gpu_whose_first_steps_try_large_workspaces(tmp_path):
     # Launching is instant, so only a clock that waits for the device stays under this.
     assert measured["ceiling_samples_per_s"] <= 1.001 * size / (0.03 + 0.0001 * size)
     assert (record["job"]["device"], record["machine"]["device"]) == ("cuda", "Fake GPU")
-    assert "Device      Fake GPU" in result.stderr
+    assert "Device      cuda (Fake GPU)" in result.stderr
     notes = " ".join(record["notes"])
     assert "held 1000 MiB" in notes and "--nproc-per-node 2" in notes
 

@@ -155,8 +155,13 @@ def raising(error, at=RunEpoch):
 
 def test_a_resumed_search_remembers_its_trials_and_its_failures(tmp_path):
     world, journal, asked = World(hangs_when_forked=True), tmp_path / "journal", []
+
+    def stop_in_rehearsal(request):
+        if isinstance(request, RunEpoch) and request.settings.multiprocessing_context:
+            raise KeyboardInterrupt
+
     with pytest.raises(KeyboardInterrupt):
-        tune(world, journal, before=raising(KeyboardInterrupt()))
+        tune(world, journal, before=stop_in_rehearsal)
 
     with pytest.raises(UsageError, match="had another epochs"):
         tune(world, journal, resume=True, epochs=5)
