@@ -31,7 +31,7 @@ test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow
 
 faults: $(VENV)/.dev
-	$(PYTEST) -m '' tests/test_fault_table.py tests/launch/test_whole_run.py tests/real_run
+	$(PYTEST) -m '' tests/test_fault_table.py tests/launch/test_whole_run.py tests/real_run tests/cli/test_bad_days.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

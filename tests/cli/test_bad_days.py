@@ -1,6 +1,7 @@
 """Nothing of the user's is lost, and the machine's trouble is never a verdict."""
 
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -174,3 +175,19 @@ def test_a_failure_of_our_own_is_a_refusal(monkeypatch, error, says):
     monkeypatch.setattr("autotune.cli.commands.load", fail)
     with pytest.raises(autotune.UsageError, match=says):
         handler._run(["export", "--format", "env"], None)
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("seed", range(20))
+def test_a_cache_stays_readable_through_runs_that_are_interrupted_at_random(tmp_path, seed):
+    job = {"args": {"length": 4000}, "epochs": 3, "num_workers": "2..4"}
+    write_config(tmp_path, "caches:WritesItsCache", job, num_workers=4)
+    run = Run(tmp_path, *(["check"] if seed % 2 else ["profile", "--config", "dltune.yaml"]))
+    if is_interrupted := seed % 4 < 2:
+        wait_until(lambda: any(tmp_path.glob("samples/*.bin")))
+        time.sleep(random.Random(seed).uniform(0, 6))
+        run.process.send_signal(signal.SIGINT)
+
+    result = run.finish(grace_s=60)
+
+    assert result.status in (0, 130 * is_interrupted) and broken_files(tmp_path) == [], result
