@@ -21,7 +21,9 @@ def tune(folder, script, *flags, options=()):
     ("script", "persists"), [("kept_iterator", False), ("endless_sampler", True)]
 )
 def test_workers_persist_as_the_loader_makes_them(tmp_path, script, persists):
-    result = tune(tmp_path, f"cases/{script}.py", options=("--num-workers", 1))
+    options = ("--num-workers", 1, "--prefetch-factor", 2)
+
+    result = tune(tmp_path, f"cases/{script}.py", options=options)
 
     assert (result.status, result.errors) == (0, []), result
     assert result.record["dataloader"]["persistent_workers"] is persists
