@@ -1,13 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 FULL_SIZE_OPTIONS ?= --neighbour --peer
+WINDOWS_TESTS ?= tests/windows tests/launch/test_spawn.py tests/test_fault_table.py::test_check \
+	'tests/test_fault_table.py::test_profile[ExitOnBadSample]' \
+	'tests/test_fault_table.py::test_profile[SlowToFeed-StaleEpoch]' \
+	tests/real_run/test_watch.py::test_a_trainer_that_is_blocked_on_its_output_is_named_and_never_stopped
 BIN := $(VENV)/bin
 # Most tests wait on child processes, so three at a time suit two cores.
 TEST_JOBS ?= 3
 # Keep bytecode, or each of those processes would compile the package again.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n $(TEST_JOBS) --dist worksteal
 
-.PHONY: demo test test-slow faults lint bench gpu-check
+.PHONY: demo test test-slow faults lint bench gpu-check windows-check
 
 $(VENV)/.demo: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -33,10 +37,17 @@ test-slow: $(VENV)/.dev
 faults: $(VENV)/.dev
 	$(PYTEST) -m '' tests/test_fault_table.py tests/launch/test_whole_run.py tests/real_run tests/cli/test_bad_days.py
 
+# Needs Wine and micromamba: see tests/lab/windows-python.
+windows-check:
+	tests/lab/windows-python benchmarks/spawned_pick.py
+	tests/lab/windows-python -m pytest -n $(TEST_JOBS) --dist worksteal -m '' -rs $(WINDOWS_TESTS)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 --follow-imports silent \
+		autotune/*/system/windows.py autotune/wire/kernel32.py autotune/wire/byte_locks.py
 
 # The peers go into an environment of their own, which borrows everything else from $(VENV).
 $(VENV)-bench/.ready: $(VENV)/.demo

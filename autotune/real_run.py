@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -66,7 +67,13 @@ def _watch(
     command: WatchedCommand,
     folder: Path,
 ) -> list[int]:
-    return Watcher(Watch(setup, config, on_stall, folder), command, tell, file.save).run()
+    # The console may be what blocks the run, and must not block the watching too.
+    with ThreadPoolExecutor(1) as printer:
+
+        def tell_later(news: Finding | str) -> None:
+            printer.submit(tell, news)
+
+        return Watcher(Watch(setup, config, on_stall, folder), command, tell_later, file.save).run()
 
 
 def _default_output(environ: Mapping[str, str]) -> Path:

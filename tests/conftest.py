@@ -1,11 +1,24 @@
-import ctypes
+import multiprocessing
 import os
-import sys
+
+import pytest
+
+from autotune.launch.system import system
 
 # Tests share the cores, so idle OpenMP threads must sleep instead of spinning.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 # Adopt orphans, so that a test finds them among its own descendants.
-PR_SET_CHILD_SUBREAPER = 36
-if sys.platform == "linux":
-    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+system.adopt_descendants()
+
+
+def pytest_addoption(parser):
+    methods = multiprocessing.get_all_start_methods()
+    default = "fork" if "fork" in methods else "spawn"
+    help = "how the fault table's workers start"
+    parser.addoption("--start-method", choices=methods, default=default, help=help)
+
+
+@pytest.fixture
+def start_method(request):
+    return request.config.getoption("--start-method")

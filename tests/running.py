@@ -14,6 +14,8 @@ import psutil
 import pytest
 import yaml
 
+from autotune.monitor.system import system
+
 ROOT = Path(__file__).parents[1]
 LAB = ROOT / "tests" / "lab"
 SAMPLES = ROOT / "tests" / "samples"
@@ -22,6 +24,8 @@ SMALL_SHM = [
     *("unshare", "-Urm", "sh", "-c"),
     *('mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "-"),
 ]
+ON_WINDOWS = sys.platform == "win32"
+UNDER_WINE = ON_WINDOWS and "WINEPREFIX" in os.environ
 FEW_DESCRIPTORS = ["prlimit", "--nofile=1024"]
 
 
@@ -62,7 +66,7 @@ class Run:
         inherited = {k: v for k, v in os.environ.items() if k != "GITHUB_STEP_SUMMARY"}
         ours = {
             TOKEN: self.token,
-            "PYTHONPATH": f"{LAB}:{ROOT}",
+            "PYTHONPATH": f"{LAB}{os.pathsep}{ROOT}",
             "XDG_CACHE_HOME": str(folder / "cache"),
         }
         self.process = subprocess.Popen(
@@ -78,8 +82,8 @@ class Run:
     def processes(self):
         """Orphans count too, since conftest.py makes them children of this process."""
         ours = []
-        for process in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error):
+        for process in system.descendants(os.getpid()):
+            with contextlib.suppress(psutil.Error, OSError):
                 ours += [process] * (process.environ().get(TOKEN) == self.token)
         return ours
 
@@ -115,7 +119,9 @@ def dltune(folder, *arguments, **options):
 def write_config(folder, target, job=None, **loader):
     """By default: batch size 16, and two forked workers that do not persist."""
     dataloader = {"batch_size": 16, "num_workers": 2} | loader
-    if dataloader["num_workers"]:
+    if not dataloader["num_workers"]:
+        dataloader.pop("multiprocessing_context", None)
+    elif not ON_WINDOWS:
         dataloader.setdefault("multiprocessing_context", "fork")
     config = {"dataloader": dataloader, "job": {"target": target, "device": "cpu", **(job or {})}}
     (folder / "dltune.yaml").write_text(yaml.safe_dump(config))

@@ -2,12 +2,22 @@
 
 `make faults` runs every row. `make test` runs those marked `quick`, which with the tests in cli/
 give a real case of each finding code and of each way that a process can end.
+`--start-method spawn` or `forkserver` runs them without fork.
 """
 
-from dataclasses import dataclass, field
+import sys
+from dataclasses import dataclass, field, replace
 
 import pytest
-from running import FEW_DESCRIPTORS, SMALL_SHM, dltune, source_at, write_config
+from running import (
+    FEW_DESCRIPTORS,
+    ON_WINDOWS,
+    SMALL_SHM,
+    UNDER_WINE,
+    dltune,
+    source_at,
+    write_config,
+)
 
 PERSISTENT = {"persistent_workers": True}
 IMPATIENT = {"hang_timeout": "4s"}
@@ -26,7 +36,11 @@ def no_workers(record):
 
 
 def at_most_one_worker(record):
-    return workers(record) <= 1 and "multiprocessing_context" not in record["dataloader"]
+    asked = record["job"].get("start_method")
+    return workers(record) <= 1 and record["dataloader"].get("multiprocessing_context") in (
+        None,
+        asked,
+    )
 
 
 def one_worker_a_shard(record):
@@ -114,6 +128,7 @@ TWO_GIB, AT_400, AT_500 = {"max_memory": "2GiB"}, {"index": 400}, {"index": 500}
 HANG, DEATH, BAD_SAMPLE = ("hang",), ("worker-death",), ("sample-error",)
 MEMORY, GROWTH, WRONG = ("host-memory", "growth"), ("growth",), ("wrong-data",)
 REPEATS, MUTATED, NAN = ("repeated-randomness",), ("dataset-mutated",), ("non-finite",)
+NOT_PICKLABLE = ("not-picklable",)
 MASKED = {"model": "sample_faults:regressor", "step": "sample_faults:masked_loss"}
 
 # fmt: off
@@ -216,6 +231,48 @@ ROWS = [
 # fmt: on
 
 
+# What check finds without fork, where that differs. Nothing means that the fault is fork's own.
+UNFORKED = {
+    **dict.fromkeys(["LockHeldAtFork", "LockHeldFromThirdEpoch"], ()),
+    "MappedFile": MEMORY,  # each worker is sent a copy of all of it
+    **dict.fromkeys(["SharedFileOffset", "SharedFileAndCounter", "SharedArchive"], NOT_PICKLABLE),
+    **dict.fromkeys(["DeadlocksAroundFork", "LambdaTransform"], NOT_PICKLABLE),
+}
+NOT_ON_WINDOWS = {
+    **dict.fromkeys(["LockHeldAtFork", "LockHeldFromThirdEpoch", "DeadlocksAroundFork"], "it hooks into fork"),
+    **dict.fromkeys(["DecoderSegfault", "split_with_segfault"], "ctypes turns the crash into an OSError"),
+    "SegfaultAfterLoggedError": "there are no signals",
+    "BlasOversubscription": "thread pools are not checked",
+}  # fmt: skip
+NOT_UNDER_WINE = {"RareHugeSample": "Wine keeps no peak of the commit charge"}
+
+
+def under(start_method, row):
+    """Return the row as it is where workers start like this, or skip it."""
+    names = row.name.split("-")
+    reasons = (NOT_ON_WINDOWS if ON_WINDOWS else {}) | (NOT_UNDER_WINE if UNDER_WINE else {})
+    for name in reasons.keys() & names:
+        pytest.skip(reasons[name])
+    if "OpenMPAfterFork" in names and start_method != "fork":
+        pytest.skip("the fault is fork's own, and its threads may earn a warning")
+    if row.prefix and ON_WINDOWS:
+        pytest.skip("Windows has no /dev/shm, and no limit on descriptors")
+    if start_method == "fork" and sys.version_info < (3, 14):
+        return row
+    job = {"start_method": start_method} | row.job
+    if job.get("max_memory") == "2GiB" and start_method != "fork":  # leave as much room
+        job["max_memory"] = "3GiB"
+    row = replace(
+        row, job=job, loader={"multiprocessing_context": job["start_method"]} | row.loader
+    )
+    if row.says == "in epoch 1" and start_method != "fork":  # it depends on torch's size
+        row = replace(row, says="for each sample")
+    for name in UNFORKED.keys() & names if start_method != "fork" else ():
+        pick = no_workers if UNFORKED[name] else anything
+        row = Row(row.target, UNFORKED[name], pick, loader=row.loader, job=job)
+    return row
+
+
 def rows_for(command):
     return [
         pytest.param(row, id=row.name, marks=[] if command in row.quick else [pytest.mark.faults])
@@ -231,7 +288,8 @@ def assert_names_the_cause(row, finding):
 
 
 @pytest.mark.parametrize("row", rows_for("check"))
-def test_check(tmp_path, row):
+def test_check(tmp_path, row, start_method):
+    row = under(start_method, row)
     write_config(tmp_path, row.target, row.job, **row.loader)
     before = (tmp_path / "dltune.yaml").read_bytes()
 
@@ -250,7 +308,8 @@ def test_check(tmp_path, row):
 
 
 @pytest.mark.parametrize("row", rows_for("profile"))
-def test_profile(tmp_path, row):
+def test_profile(tmp_path, row, start_method):
+    row = under(start_method, row)
     write_config(tmp_path, row.target, row.job)
     options = ("--config", "dltune.yaml", "-o", "tuned.yaml", "--json")
 

@@ -3,7 +3,6 @@
 import ast
 import sys
 
-import pytest
 from running import ROOT, dltune
 
 PACKAGE = ROOT / "autotune"
@@ -58,9 +57,14 @@ def test_imports_run_one_way():
     assert wrong == []
 
 
-@pytest.mark.parametrize("platform", ["darwin", "win32"])
-def test_the_supervisor_imports_without_what_other_systems_lack(tmp_path, platform):
-    code = f"""
+def test_what_differs_by_system_is_behind_one_interface():
+    parts = [*(PACKAGE / "monitor").rglob("*.py"), *(PACKAGE / "launch").rglob("*.py")]
+    asking = {path.parent for path in parts if "sys.platform" in path.read_text()}
+    assert asking == {PACKAGE / "monitor" / "system", PACKAGE / "launch" / "system"}
+
+
+def test_the_supervisor_imports_without_what_macos_lacks(tmp_path):
+    code = """
 import os, signal, sys, sysconfig
 sysconfig.get_paths()
 import jinja2, optuna, psutil, pydantic, pynvml, rich.live, typer, multiprocessing.connection
@@ -68,7 +72,7 @@ for name in ("fork", "register_at_fork", "sched_getaffinity", "O_PATH"):
     delattr(os, name)
 for name in ("SIGRTMIN", "SIGUSR1", "SIGKILL"):
     delattr(signal, name)
-sys.platform = {platform!r}
+sys.platform = "darwin"
 import autotune.stages.check, autotune.cli, autotune.stages.profile
 from autotune.monitor.limits import read_host
 assert read_host(None).cpus and "torch" not in sys.modules

@@ -16,7 +16,7 @@ from autotune.core.config import Config, load
 from autotune.core.errors import UsageError
 from autotune.core.job import Job
 from autotune.core.record import Record, load_record
-from autotune.launch.real_run.signals import exit_as
+from autotune.launch.system import system
 from autotune.report import exports
 from autotune.report.files import write_atomically
 from autotune.report.literal import one_line
@@ -132,7 +132,9 @@ def run(
     loaded, stall_action = load(path) if path else Config(), cast(OnStall, action)
     applies = bool(path) and not watch_only
     request = real_run.RunRequest(context.obj, loaded, applies, stall_action, output, options)
-    raise typer.Exit(exit_as(real_run.run(request, partial(print_news, console(stderr=True)))))
+    raise typer.Exit(
+        system.exit_as(real_run.run(request, partial(print_news, console(stderr=True))))
+    )
 
 
 @app.command(cls=Command)

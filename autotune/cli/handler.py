@@ -1,6 +1,7 @@
 """The one place where errors and signals become messages and exit codes."""
 
 import contextlib
+import errno
 import io
 import os
 import signal
@@ -45,7 +46,9 @@ class _Unread(io.FileIO):
     def write(self, data: Any) -> int:
         try:
             return super().write(data)
-        except BrokenPipeError:
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EINVAL):  # the second is Windows' word for it
+                raise
             return len(data)
 
 
@@ -73,6 +76,10 @@ def _refuse(name: CommandName, error: UsageError) -> Record:
 def _run(arguments: list[str], command: list[str] | None) -> int:
     try:
         return int(app(arguments, prog_name="dltune", standalone_mode=False, obj=command) or 0)
+    except SystemExit as ended:
+        if isinstance(ended.__context__, OSError):  # Typer answers any broken pipe with status 1
+            raise _own_failure(ended.__context__) from None
+        raise
     except Exception as error:
         if isinstance(error, UsageError):
             raise

@@ -5,6 +5,8 @@ from typing import Literal
 
 Resource = Literal["host-memory", "shared-memory", "device-memory", "open-files"]
 
+# Windows translates its messages, but not their numbers.
+_COMMIT_LIMIT = r"WinError 1455|error code: <1455>|paging file is too small|0xC000012D"
 # Match in this order: when pinned host memory runs out, CUDA also says "out of memory".
 _PATTERNS: tuple[tuple[Resource, str], ...] = (
     (
@@ -20,7 +22,7 @@ _PATTERNS: tuple[tuple[Resource, str], ...] = (
     (
         "host-memory",
         r"in pin memory thread.*out of memory|DefaultCPUAllocator|_HOST_ALLOCATION_FAILED"
-        r"|(?<!outof)MemoryError|cannot allocate memory|std::bad_alloc",
+        rf"|(?<!outof)MemoryError|cannot allocate memory|std::bad_alloc|0xC0000017|{_COMMIT_LIMIT}",
     ),
     (
         "device-memory",
@@ -61,6 +63,10 @@ def _mentions(pattern: str, text: str) -> bool:
 
 def exhausted_resource(text: str) -> Resource | None:
     return next((resource for resource, words in _PATTERNS if _mentions(words, text)), None)
+
+
+def is_commit_limit(text: str) -> bool:
+    return _mentions(_COMMIT_LIMIT, text)
 
 
 def is_size_ceiling(text: str) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
@@ -11,6 +10,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, PrivateAttr
 
+from autotune.core import shell
 from autotune.core.assumed import Assumed
 from autotune.core.schema import BadKey, Model, validate
 from autotune.core.units import Knob, exact_duration, exact_size, parse_duration, parse_size
@@ -36,12 +36,8 @@ def _word(value: object) -> str:
 def _words(command: object) -> object:
     if not isinstance(command, str):
         return command
-    # A line's continuation, also where YAML has folded its line break into a space.
-    words = shlex.shlex(re.sub(r"\\\r?\n|(?<=\s)\\(?=\s|$)", "", command), posix=True)
-    words.whitespace_split, words.commenters = True, ""
-    words.whitespace += "\N{NO-BREAK SPACE}"  # as in a command that was copied from a web page
     try:
-        return list(words)
+        return shell.split(command)
     except ValueError as error:
         problem = str(error).lower()
         raise ValueError(f"{problem}. Quote words as in a shell, or write them as a list") from None
@@ -188,7 +184,7 @@ class Job(Model):
     def is_started_by_run(self) -> bool:
         """Whether the command is `dltune run ... -- SCRIPT`, which applies the file's settings."""
         words = self.command or []
-        return "--" in words and words[1:2] == ["run"] and PurePath(words[0]).name == "dltune"
+        return "--" in words and words[1:2] == ["run"] and PurePath(words[0]).stem == "dltune"
 
     @property
     def script_command(self) -> list[str]:

@@ -1,5 +1,6 @@
 """Symptoms: what is seen to go wrong in a run, before its cause is named."""
 
+import signal
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,8 +9,17 @@ from autotune.wire.heartbeat import ProcessState
 from autotune.wire.replies import BadSample, NonFinite, RankError
 
 Stuck = Literal[
-    "deadlocked", "blocked", "spinning", "stopped", "waiting for input", "dropped batch"
+    "deadlocked",
+    "blocked",
+    "spinning",
+    "stopped",
+    "waiting for input",
+    "dropped batch",
+    "blocked on its output",
+    "stuck",  # if its CPU time cannot be read
 ]
+FIRST_WINDOWS_ERROR = 0xC0000000  # of the statuses with which Windows itself ends a process
+_WINDOWS_CTRL_C = 0xC000013A
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,13 @@ class Death:
     status: int | None  # negative for a signal
     frames: tuple[Frame, ...]
     by_oom_killer: bool = False
+
+    @property
+    def is_violent(self) -> bool:
+        """Whether it crashed or was killed, and was not just asked to end."""
+        status = self.status or 0
+        is_abnormal = status >= FIRST_WINDOWS_ERROR or status < 0
+        return is_abnormal and status not in (-signal.SIGTERM, _WINDOWS_CTRL_C)
 
 
 @dataclass(frozen=True)

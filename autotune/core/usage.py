@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import astuple, dataclass, replace
-from typing import Literal
+from itertools import compress
+from typing import Any, Literal
 
 Scheduler = Literal["slurm", "kubernetes", "docker"]  # what a job asks for its resources
 
@@ -34,6 +35,10 @@ class Usage:
     device_bytes: int = 0  # in live tensors, on the rank that has most
     helper_bytes: int = 0  # heap of the processes that neither train nor load, such as a Manager
     other_worker_bytes: int = 0  # heap of the workers of a script's other loaders
+    # Whether some process could not be read, so that the figure is only a lower bound.
+    host_is_unread: bool = False
+    shm_is_unread: bool = False
+    files_are_unread: bool = False
 
     @property
     def peak_bytes(self) -> int:
@@ -42,6 +47,19 @@ class Usage:
     @property
     def files(self) -> int:
         return max(self.trainer_files, self.worker_files)
+
+    def figures(self) -> dict[str, Any]:
+        """Return the record's peaks, without those that could not be read."""
+        return {
+            "peak_host_bytes": None if self.host_is_unread else self.peak_bytes,
+            "peak_shm_bytes": None if self.shm_is_unread else self.shm_bytes,
+            "peak_open_files": None if self.files_are_unread else self.files,
+        }
+
+    def not_checked(self) -> list[str]:
+        flags = (self.host_is_unread, self.shm_is_unread, self.files_are_unread)
+        names = compress(("host memory", "shared memory", "open files"), flags)
+        return [f"{name}: the system would not give that figure" for name in names]
 
     def highest(self, other: Usage) -> Usage:
         """Return the peak of each resource. Host memory and its spike come from one reading."""

@@ -9,7 +9,7 @@ from autotune.core.answers import Answer
 from autotune.core.error_text import exhausted_resource, headline, uncaught_errors
 from autotune.core.finding import Code, Finding, Origin
 from autotune.core.job import Job
-from autotune.core.symptoms import Death, OverMemory, Stall
+from autotune.core.symptoms import FIRST_WINDOWS_ERROR, Death, OverMemory, Stall
 from autotune.core.units import counted, format_size
 from autotune.diagnose.circumstances import (
     RESOURCES,
@@ -36,12 +36,20 @@ _VALIDATION_REMEDY = (
     "Validate on smaller batches, under torch.no_grad(), and keep results on the CPU."
 )
 _OPTIMIZER = re.compile(r"[/\\]optim[/\\]")
+_WINDOWS_ERRORS = {
+    0xC0000005: "an access violation",
+    0xC00000FD: "a stack overflow",
+    0xC0000374: "a corrupt heap",
+    0xC0000409: "an abort",
+}
 _NEARLY_ALL_FILES = 0.8  # of the limit; less than all, as the failed batch has closed its own
 
 
 def diagnose(answer: Answer[Any], when: Circumstances) -> Finding:
     """Return the cause, the place and the remedy of an answer's symptom."""
     finding, symptom = _cause(answer, when), answer.symptom
+    if finding.code == "host-memory":
+        finding = _explaining_commit_limit(finding, answer.output)
     if isinstance(symptom, RankError) and symptom.long_sample:
         finding = naming_long_sample(finding, symptom.long_sample)
     if getattr(getattr(symptom, "process", symptom), "is_restarting", False):
@@ -55,6 +63,17 @@ def diagnose(answer: Answer[Any], when: Circumstances) -> Finding:
     is_shared = finding.code in ("host-memory", "shared-memory") and finding.index is None
     origin = Origin.WORKERS if is_shared else Origin.TRAINER  # the tuned settings change no other
     return finding.but(message=message, origin=origin, batch=(), in_other_loader=True)
+
+
+def _explaining_commit_limit(finding: Finding, output: str) -> Finding:
+    if not error_text.is_commit_limit(finding.message + uncaught_errors(output)):
+        return finding
+    why = (
+        "Windows refuses memory once all programs have committed as much as RAM and the paging "
+        "file hold (error 1455), even with RAM free. Each worker commits its own copy of torch."
+    )
+    remedy = "Use fewer workers or a lower prefetch_factor, or enlarge the paging file."
+    return finding.but(message=f"{finding.message} {why}", remedy=remedy)
 
 
 def _cause(answer: Answer[Any], when: Circumstances) -> Finding:
@@ -86,6 +105,8 @@ def _cause(answer: Answer[Any], when: Circumstances) -> Finding:
 def _ending(status: int | None) -> str:
     if status is None:
         return "ended without saying why"
+    if status >= FIRST_WINDOWS_ERROR:
+        return f"crashed with {_WINDOWS_ERRORS.get(status, 'an error')} (status 0x{status:X})"
     if status >= 0:
         return f"exited with status {status}"
     try:
@@ -133,10 +154,10 @@ def _death(death: Death, output: str, when: Circumstances) -> Finding:
     # Look in the output only after an abort or a failing exit: other signals print nothing.
     printed_why = death.status in (None, -signal.SIGABRT) or (death.status or 0) > 0
     errors = uncaught_errors(output) if printed_why else ""
-    if resource := exhausted_resource(errors):
+    if resource := exhausted_resource(f"{what}\n{errors}"):
         return when.exhausted(resource, what, rank, **known)
     if process.phase is Phase.STARTING and is_worker and not when.forks:
-        return _not_picklable(headline(errors) or what, rank, when)
+        return _not_picklable(headline(errors) or what, errors, rank, when)
     remedy = "Repair or remove that sample, or fix the code that crashes or exits on it."
     if index is None:
         remedy = "Look for native code that crashes, a call to exit, or an outside kill."
@@ -158,11 +179,11 @@ def _over_memory(over: OverMemory, when: Circumstances) -> Finding:
     return when.finding("host-memory", message, RESOURCES["host-memory"][1], rank, **known)
 
 
-def _not_picklable(error: str, rank: int, when: Circumstances) -> Finding:
+def _not_picklable(error: str, evidence: str, rank: int, when: Circumstances) -> Finding:
     message = f"Workers could not be started with a copy of the dataset: {error}."
     remedy = PICKLE_REMEDY
-    if re.search("__name__ ==|bootstrapping phase", error):
-        message = f"Spawned workers import the script, and could not be started: {error}."
+    if re.search("is not under `?if __name__|bootstrapping phase", evidence):
+        message = "Spawned workers import the script, and so each would run the training again."
         remedy = 'Put the training under `if __name__ == "__main__":`.'
     return when.finding("not-picklable", message, remedy, rank)
 
@@ -177,7 +198,7 @@ def _loader_error(failed: RankError, output: str, open_files: int, when: Circums
         detail = f"{error}, with {open_files:,} of {limit:,} open in one process"
         return when.exhausted("open-files", detail, rank)
     if when.has_workers and not when.forks and error_text.is_pickling_error(evidence):
-        return _not_picklable(error, rank, when)
+        return _not_picklable(error, evidence, rank, when)
     if "exited unexpectedly" in text or "is killed by signal" in text:
         message, remedy = f"A worker died: {error}.", "Look for a crash or an outside kill."
         stack = output.strip()[-1500:] or None

@@ -20,6 +20,11 @@ STALL_REMEDIES = {
     "deadlocked": "Find who holds the lock that this line waits for, and never releases it.",
     "stopped": "Find what sent it SIGSTOP or attached a debugger, and resume it with kill -CONT.",
     "blocked": "Give that call a timeout. If it is only slow, raise --hang-timeout.",
+    "stuck": "Give that line a timeout or a bound. If it is only slow, raise --hang-timeout.",
+    "blocked on its output": (
+        "Its console or pipe takes no output. In a Windows console, press Esc to end a selection, "
+        "and switch QuickEdit off. In a terminal, press Ctrl-Q. Or send the output to a file."
+    ),
 }
 _STEP = re.compile(r"torch[/\\](autograd|nn.modules.module\.py)")
 _SHARDED_CHECKPOINT = re.compile(r"torch[/\\]distributed[/\\]checkpoint")

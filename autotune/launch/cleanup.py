@@ -7,9 +7,9 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
-import psutil
-
 from autotune.monitor.processes import descendants, named_shm_files
+from autotune.monitor.system import system
+from autotune.monitor.system.portable import UNREADABLE
 
 # These get a moment to finish: they remove semaphores and files once their clients are gone.
 _CLEANERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
@@ -17,11 +17,8 @@ _CLEANER_GRACE_S = 1.0
 _GIVE_UP_S = 10.0  # a process in uninterruptible sleep dies only when it wakes
 
 
-def _is_cleaner(process: psutil.Process) -> bool:
-    try:
-        return any(name in " ".join(process.cmdline()) for name in _CLEANERS)
-    except psutil.Error:
-        return False
+def _is_cleaner(pid: int) -> bool:
+    return any(name in system.command(pid) for name in _CLEANERS)
 
 
 def end_descendants(pid: int, spared: Collection[int] = ()) -> None:
@@ -30,8 +27,8 @@ def end_descendants(pid: int, spared: Collection[int] = ()) -> None:
         in_grace = time.monotonic() - started < _CLEANER_GRACE_S
         for process in alive:
             ended.add(process.pid)
-            if not (in_grace and _is_cleaner(process)):
-                with contextlib.suppress(psutil.Error):
+            if not (in_grace and _is_cleaner(process.pid)):
+                with contextlib.suppress(*UNREADABLE):
                     process.kill()
         time.sleep(0.005)
     for path in named_shm_files(ended):
@@ -47,8 +44,3 @@ def remove_scratch(folder: Path) -> None:
                 if not child.is_symlink():
                     child.chmod(0o700)
     shutil.rmtree(folder, ignore_errors=True)
-
-
-def reset_high_water_mark(pid: int) -> None:
-    with contextlib.suppress(OSError):
-        Path(f"/proc/{pid}/clear_refs").write_text("5")

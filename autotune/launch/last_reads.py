@@ -1,13 +1,11 @@
 """Letting readers finish their sample before they are ended, since it may be filling a cache."""
 
-import contextlib
 import time
 from collections.abc import Iterable
 from pathlib import Path
 
-import psutil
-
 from autotune.monitor.processes import descendants
+from autotune.monitor.system import system
 from autotune.wire.heartbeat import HeartbeatFile, Phase
 
 GRACE_S = 5.0
@@ -34,10 +32,6 @@ def let_reads_finish(scratch: Path, root_pid: int, max_s: float = GRACE_S) -> li
 
 
 def files_being_written(pids: Iterable[int], scratch: Path) -> list[Path]:
-    found = set()
-    for pid in pids:
-        with contextlib.suppress(psutil.Error):
-            held = psutil.Process(pid).open_files()
-            found |= {Path(one.path) for one in held if getattr(one, "mode", "r") != "r"}
+    found = {Path(path) for pid in pids for path in system.files_being_written(pid)}
     ours = (scratch.resolve(), *_NOT_FILES)
     return sorted(path for path in found if not any(map(path.is_relative_to, ours)))

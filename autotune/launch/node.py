@@ -64,6 +64,7 @@ class Node:
         try:
             if session:
                 self.cut_writes += session.stop_reading()
+                session.unmap()
         finally:
             if launcher:
                 launcher.close()

@@ -4,7 +4,6 @@ import contextlib
 import os
 import queue
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
@@ -14,16 +13,15 @@ from pathlib import Path
 from autotune.core.disk import TMPDIR_REMEDY, require_space
 from autotune.launch import reaper
 from autotune.launch.cleanup import remove_scratch
+from autotune.launch.system import system
 from autotune.wire.messages import ADDRESS_VARIABLE, Hello
 
 PACKAGE_ROOT = Path(__file__).parents[2]
-_MAX_SOCKET_FOLDER_LENGTH = 48  # a socket's whole path must fit in about 100 bytes
 _OUTPUT_TAIL_BYTES = 16_000
 
 
 def _private_folder() -> Path:
-    too_long = len(tempfile.gettempdir()) > _MAX_SOCKET_FOLDER_LENGTH and sys.platform != "win32"
-    parent = Path("/tmp" if too_long else tempfile.gettempdir())
+    parent = system.temporary_folder()
     require_space(parent, TMPDIR_REMEDY)
     return Path(tempfile.mkdtemp(prefix="dltune-", dir=parent))
 
@@ -31,8 +29,7 @@ def _private_folder() -> Path:
 class ProcessTree:
     def __init__(self) -> None:
         self.scratch = _private_folder()
-        address = None if sys.platform == "win32" else str(self.scratch / "socket")
-        self._listener = Listener(address, backlog=64)
+        self._listener = Listener(system.socket_address(self.scratch), backlog=64)
         # Not a SimpleQueue, whose get() can overlook a short timeout and block for good.
         self._arrivals: queue.Queue[tuple[Hello, Connection]] = queue.Queue()
         self._reaper: subprocess.Popen[bytes] | None = None
@@ -41,13 +38,10 @@ class ProcessTree:
         self._acceptor.start()
 
     def start(self, command: Sequence[str], env: Mapping[str, str], folder: Path) -> None:
-        self._reaper = subprocess.Popen(
-            [sys.executable, "-m", reaper.__name__, self.scratch, folder, *command],
-            cwd=PACKAGE_ROOT,  # so that no module of the user's can shadow ours
-            env={**os.environ, **env, ADDRESS_VARIABLE: str(self._listener.address)},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C is for the supervisor alone
+        self._reaper = system.start_python(
+            ["-m", reaper.__name__, self.scratch, folder, *system.located(command)],
+            {**os.environ, **env, ADDRESS_VARIABLE: str(self._listener.address)},
+            PACKAGE_ROOT,  # so that no module of the user's can shadow ours
         )
 
     @property
@@ -90,7 +84,7 @@ class ProcessTree:
         try:
             with (self.scratch / reaper.OUTPUT_FILE).open("rb") as file:
                 file.seek(max(offset, self.output_size() - _OUTPUT_TAIL_BYTES))
-                return file.read(_OUTPUT_TAIL_BYTES).decode(errors="replace")
+                return file.read(_OUTPUT_TAIL_BYTES).decode(errors="replace").replace("\r\n", "\n")
         except OSError:
             return ""
 

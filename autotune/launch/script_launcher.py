@@ -4,14 +4,13 @@ import json
 import os
 import pickle
 import re
-import shlex
 import shutil
 import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from autotune.core import placeholders
+from autotune.core import placeholders, shell
 from autotune.core.clock import AwakeClock
 from autotune.core.disk import TMPDIR_REMEDY, require_space
 from autotune.core.error_text import exhausted_resource
@@ -23,9 +22,9 @@ from autotune.launch.cleanup import end_descendants
 from autotune.launch.guard import write_guard
 from autotune.launch.guard.copies import large_copy
 from autotune.launch.process_tree import PACKAGE_ROOT, ProcessTree
-from autotune.monitor import procfs
 from autotune.monitor.processes import descendants
 from autotune.monitor.stalls import Timeouts
+from autotune.monitor.system import system
 from autotune.wire.heartbeat import Phase
 from autotune.wire.messages import DRIVER_VARIABLE, LAUNCH_VARIABLE, Briefing, Launch
 from autotune.wire.replies import RankError, ScriptEnded, ScriptFacts
@@ -118,8 +117,8 @@ class ScriptLauncher:
         guard = self.tree.scratch / write_guard.GUARD_FILE
         if guard.exists() and guard.read_text() == write_guard.UNGUARDED:
             raise UsageError(
-                "This system allows neither an overlay nor Landlock, so a trial could overwrite "
-                "or delete your checkpoints.",
+                "The write guard needs Linux, with an overlay or Landlock. Without it, a trial "
+                "could overwrite or delete your checkpoints.",
                 "Point the script's outputs at {scratch}, and pass --no-write-guard.",
             )
         raise self._stopped(steps=0, failed=status != 0)
@@ -130,9 +129,9 @@ class ScriptLauncher:
             return
         self._next_look_at = now + _LOOK_INTERVAL_S
         output, family = self.tree.output_since(0), descendants(self.tree.reaper_pid)
-        inputs = [procfs.standard_input(process.pid) for process in family]
+        inputs = [system.standard_input(process.pid) for process in family]
         ours = [p for p, name in zip(family, inputs, strict=True) if name == inputs[0]]
-        if any(procfs.is_reading_input(process.pid) for process in ours):
+        if any(system.is_reading_input(process.pid) for process in ours):
             remedy = "Answer that prompt beforehand, or switch it off with a flag."
             raise ScriptStopped("The script waits for input before it trains.", remedy, output)
         if now - self._started > timeouts.startup_s:
@@ -153,7 +152,7 @@ class ScriptLauncher:
                 f"The script opens {path} ({format_size(size_bytes)}) for writing, so the write "
                 "guard copies it at every launch, and trials would time the copy.",
                 'Open it read-only (np.memmap(..., mode="r"), h5py.File(..., "r"), '
-                f"lmdb.open(..., readonly=True)), or pass --allow-write {shlex.quote(str(path))}",
+                f"lmdb.open(..., readonly=True)), or pass --allow-write {shell.quote(str(path))}",
             )
 
     def require_no_misuse(self, message: RankError | ScriptEnded) -> None:
@@ -173,7 +172,7 @@ class ScriptLauncher:
         if blocked := self._blocked_write(output[-2000:]):
             return blocked
         if failed or "Traceback (most recent call last)" in output[-4000:]:
-            message = f"The script failed, when run as: {shlex.join(self._command)}"
+            message = f"The script failed, when run as: {shell.join(self._command)}"
             return ScriptStopped(message, "Fix the error shown above.", output)
         if not steps:
             return ScriptStopped(
@@ -228,11 +227,11 @@ def _narrowest_remedy(path: Path, folder: Path) -> str:
     """``folder`` is the nearest that exists. Never offer one that holds the user's other files."""
     start = "Point that output at {scratch}, or let trials really overwrite it"
     if path.exists():
-        return f"{start}: --allow-write {shlex.quote(str(path))}"
+        return f"{start}: --allow-write {shell.quote(str(path))}"
     if not any(folder.iterdir()):
-        return f"{start}: --allow-write {shlex.quote(str(folder))}"
+        return f"{start}: --allow-write {shell.quote(str(folder))}"
     new = folder / path.relative_to(folder).parts[0]
-    return f"{start}: create it, and pass --allow-write {shlex.quote(str(new))}"
+    return f"{start}: create it, and pass --allow-write {shell.quote(str(new))}"
 
 
 def _existing(path: str) -> str:

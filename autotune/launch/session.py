@@ -16,14 +16,13 @@ from autotune.core.errors import UsageError
 from autotune.core.symptoms import Death, OverMemory, Stall, Symptom
 from autotune.core.usage import Reading
 from autotune.launch import last_reads
-from autotune.launch.cleanup import reset_high_water_mark
 from autotune.launch.script_launcher import ScriptLauncher
 from autotune.launch.target_launcher import TargetLauncher
-from autotune.monitor import procfs
 from autotune.monitor.failing_rank import is_bystander
 from autotune.monitor.monitor import Monitor
 from autotune.monitor.neighbours import CpuWatch
 from autotune.monitor.stalls import Timeouts
+from autotune.monitor.system import system
 from autotune.wire.heartbeat import HeartbeatFile, Mode, Phase, ProcessState
 from autotune.wire.replies import (
     BadSample,
@@ -87,7 +86,7 @@ class Session:
         self._output_offset, self._readings = self._launcher.tree.output_size(), []
         self.monitor.reset(tolerant=getattr(request, "mode", None) is Mode.TOLERANT)
         for process in self.monitor.processes():
-            reset_high_water_mark(process.pid)
+            system.forget_peak(process.pid)
         cpus = CpuWatch(os.getpid()) if isinstance(request, Measure | TimeStep) else None
         self._clock = AwakeClock()
         self._send_all(request)
@@ -170,6 +169,7 @@ class Session:
 
     def _take_reading(self, pauses: list[Pause]) -> None:
         self.monitor.memory.pinned_bytes = sum(pause.pinned_bytes for pause in pauses)
+        self.monitor.memory.queued_bytes = sum(pause.queued_bytes for pause in pauses)
         usage = replace(self.monitor.usage(), device_bytes=max(p.device_bytes for p in pauses))
         names = {pid: name for pause in pauses for pid, name in pause.children.items()}
         helper = self.monitor.memory.growing_helper()
@@ -179,7 +179,7 @@ class Session:
             time.monotonic(),
             sum(pause.reads for pause in pauses),
             epoch=pauses[0].epochs_ended,
-            helper=names.get(helper) or procfs.name(helper) if helper else "",
+            helper=names.get(helper) or system.name(helper) if helper else "",
             loader=told.loader,
             steps=told.steps,
         )
@@ -190,7 +190,7 @@ class Session:
         if isinstance(symptom, Death) and symptom.status is None:
             # Wait for the exit status: the trainer has collected it, and is about to report it.
             connection = self._connections.get(symptom.process.rank)
-            if connection and connection.poll(_REPORT_S):
+            if connection and wait([connection], _REPORT_S):
                 message = self._receive(symptom.process.rank)
                 return message if isinstance(message, Symptom) else symptom
         return symptom
@@ -240,6 +240,12 @@ class Session:
         idle = [one.pid for one in processes if one.worker is None and one.phase is Phase.IDLE]
         workers_are_idle = not any(process.loading for process in processes)
         deadline = time.monotonic() + _EXIT_S * workers_are_idle
-        while any(map(procfs.is_running, idle)) and time.monotonic() < deadline:
+        while any(map(system.is_running, idle)) and time.monotonic() < deadline:
             time.sleep(0.005)
         self._launcher.end_ranks()
+        self.unmap()
+
+    def unmap(self) -> None:
+        """Let go of the heartbeats, since Windows deletes no file that is mapped."""
+        if hasattr(self, "monitor"):
+            self.monitor.heartbeats.clear()

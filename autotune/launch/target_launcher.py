@@ -15,6 +15,8 @@ from autotune.core.job import Job
 from autotune.core.units import format_duration
 from autotune.launch.cleanup import end_descendants
 from autotune.launch.process_tree import ProcessTree
+from autotune.launch.system import system
+from autotune.monitor.processes import descendants
 from autotune.monitor.stalls import Timeouts
 from autotune.wire.messages import Briefing, Launch
 from autotune.wire.replies import RankError, ScriptEnded
@@ -27,8 +29,8 @@ def _torchrun_defaults(job: Job) -> dict[str, str]:
     defaults = {}
     if job.ranks_per_node > 1:  # as torchrun does
         defaults["OMP_NUM_THREADS"] = "1"
-    if job.nnodes == 1 and job.ranks > 1:  # one node needs no port that others can reach
-        loopback = "lo" if sys.platform == "linux" else "lo0"
+    if job.nnodes == 1 and job.ranks > 1 and (loopback := system.loopback):
+        # One node needs no port that others can reach.
         defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     return {name: value for name, value in defaults.items() if name not in os.environ}
 
@@ -56,12 +58,15 @@ class TargetLauncher:
         self._launched_at = self._clock()
         while self._control is None:
             if arrival := self.tree.next_arrival(0.05):
-                hello, self._control = arrival
-                self.helper_pids = {hello.pid}
+                self._control = arrival[1]
+                # On Windows, a venv's python.exe stays as the parent of the real one.
+                self.helper_pids = {one.pid for one in descendants(self.tree.reaper_pid)}
                 self._control.send(self.job)
             while_waiting()
         import_paths = tuple(filter(None, sys.path))
-        self._control.send(Launch(self.job.given(), folder, import_paths, serial, self.briefing))
+        launch = Launch(self.job.given(), folder, import_paths, serial, self.briefing)
+        with contextlib.suppress(OSError):  # if it has died, the wait for its ranks explains that
+            self._control.send(launch)
         return folder
 
     def keeps_writes(self, path: Path) -> bool:

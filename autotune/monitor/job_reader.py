@@ -12,8 +12,9 @@ import psutil
 
 from autotune.core.errors import UsageError
 from autotune.core.symptoms import Glimpse
-from autotune.monitor import procfs
 from autotune.monitor.processes import WORKER_NAME, find_roles, tree_pids
+from autotune.monitor.system import system
+from autotune.monitor.system.portable import UNREADABLE, Resident
 from autotune.wire.frames import Frame
 from autotune.wire.heartbeat import ProcessState
 
@@ -36,7 +37,7 @@ def roles_of(pid: int) -> list[ProcessState]:
     except (psutil.NoSuchProcess, ValueError, OverflowError):
         remedy = "Give the PID of the training script or its launcher: see `pgrep -af python`."
         raise UsageError(f"There is no running process {pid}.", remedy) from None
-    except psutil.AccessDenied:
+    except UNREADABLE:
         raise UsageError(f"Process {pid} may not be read.", "Run this as its owner.") from None
     if name == WORKER_NAME:
         raise UsageError(f"{pid} is a loader's worker.", f"Give its parent: {process.ppid()}.")
@@ -51,7 +52,7 @@ def roles_of(pid: int) -> list[ProcessState]:
 
 
 def _is_a_script(pid: int) -> bool:
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(*UNREADABLE):
         process = psutil.Process(pid)
         is_launcher = _LAUNCHER.search(" ".join(process.cmdline()[:3])) and process.children()
         return "python" in process.exe().lower() and not is_launcher
@@ -60,10 +61,10 @@ def _is_a_script(pid: int) -> bool:
 
 def dead_workers(trainer_pid: int) -> dict[int, int | None]:
     """Return the status of each worker that has died, and that its trainer has not collected."""
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(*UNREADABLE):
         children = psutil.Process(trainer_pid).children()
-        dead = [one.pid for one in children if not procfs.is_running(one.pid)]
-        return {pid: procfs.zombie_status(pid) for pid in dead if procfs.name(pid) == WORKER_NAME}
+        dead = [one.pid for one in children if not system.is_running(one.pid)]
+        return {pid: system.zombie_status(pid) for pid in dead if system.name(pid) == WORKER_NAME}
     return {}
 
 
@@ -77,22 +78,19 @@ class JobReader:
         pid = process.pid
         dumped = self._main_thread(pid) if with_stack else []
         frames = (Frame(f["filename"], f["line"], f["name"].rpartition(".")[2]) for f in dumped)
-        threads = 0
-        with contextlib.suppress(psutil.Error):
-            threads = psutil.Process(pid).num_threads()
         return Glimpse(
             process,
-            *procfs.main_thread_activity(pid),
-            is_stopped=procfs.is_stopped(pid),
-            is_deadlocked=procfs.is_deadlocked(pid),
-            is_reading_input=procfs.is_reading_input(pid),
-            kernel_wait=procfs.kernel_wait(pid),
+            *system.main_thread_activity(pid),
+            is_stopped=system.is_stopped(pid),
+            is_deadlocked=system.is_deadlocked(pid),
+            is_reading_input=system.is_reading_input(pid),
+            kernel_wait=system.kernel_wait(pid),
             frames=tuple(frames),
             fetching=_fetching(dumped),
             index=_index(dumped),
-            heap_bytes=procfs.resident(pid)[0],
-            open_files=procfs.descriptor_count(pid),
-            threads=threads,
+            heap_bytes=(system.resident(pid) or Resident()).heap_bytes,
+            open_files=system.descriptor_count(pid) or 0,
+            threads=system.thread_count(pid),
         )
 
     def _main_thread(self, pid: int) -> list[dict[str, Any]]:

@@ -9,9 +9,10 @@ from dataclasses import replace
 from autotune.core.symptoms import OverMemory
 from autotune.core.units import GIB
 from autotune.core.usage import Usage
-from autotune.monitor import procfs
 from autotune.monitor.limits import free_bytes
 from autotune.monitor.processes import WORKER_NAME, named_shm_files, tree_pids
+from autotune.monitor.system import system
+from autotune.monitor.system.portable import Pages, Resident
 from autotune.wire.heartbeat import ProcessState
 
 _EXACT_CPU_SHARE = 0.003  # of one core, that exact readings may take, unless the limit is near
@@ -31,41 +32,40 @@ class TreeMemory:
         self._helper_heaps: dict[int, tuple[int, int]] = {}  # the first and the latest
         # Where shared pages would count once in each process, go by what was free at the start.
         self._room_bytes = None
-        if procfs.hides_sharing():
-            heaps = (procfs.resident(pid)[0] for pid in tree_pids(root_pid))
+        if system.hides_sharing():
+            heaps = (heap for heap, _ in _residents(tree_pids(root_pid)).values())
             self._room_bytes = free_bytes() + max(heaps)
-        self.pinned_bytes = 0
+        self.pinned_bytes = self.queued_bytes = 0  # as the ranks have told them
         self.latest = self.peak = Usage()
 
     def count_libraries(self) -> None:
         """Count the files mapped so far as libraries. The kernel can drop data mapped later."""
         pids = tree_pids(self._root_pid)
         # Count them in full: their PSS would shrink whenever another program also loads torch.
-        mapped_bytes = max(map(procfs.mapped_file_bytes, pids), default=0)
+        mapped_bytes = max(map(system.mapped_file_bytes, pids), default=0)
         self._library_bytes = min(mapped_bytes, _MAX_LIBRARY_BYTES)
 
     def read(self, processes: Sequence[ProcessState]) -> Usage:
         started = time.monotonic()
         pids = tree_pids(self._root_pid)
-        memory = {pid: procfs.proportional(pid) for pid in pids}
-        files = {pid: procfs.descriptors(pid) for pid in pids}
-        cheap = {pid: procfs.resident(pid) for pid in pids}
+        memory, cheap = {pid: system.pages(pid) for pid in pids}, _residents(pids)
         trainers, workers = _pids_by_role([one for one in processes if one.pid in memory])
 
         def total(field: str, among: Collection[int] = pids) -> int:
-            return sum(memory[pid].get(field, 0) for pid in among if pid in memory)
+            return sum(getattr(memory.get(pid) or Pages(), field) for pid in among)
 
-        heap_bytes = total("Pss_Anon") - total("Private_Dirty", self._helper_pids)
-        shm_bytes = _shm_bytes(pids, [shared for _, shared in files.values()])
+        heap_bytes = total("heap_share_bytes") - total("private_bytes", self._helper_pids)
+        shm_bytes, shm_is_unread = _shm_bytes(pids)
+        queued_bytes = max(shm_bytes, self.queued_bytes * shm_is_unread)
         # Take the larger, not the sum: pinned memory and mapped batches are shared pages too.
-        shared_bytes = max(total("Pss_Shmem"), shm_bytes + self.pinned_bytes)
-        trainer_bytes = total("Anonymous", trainers)
+        shared_bytes = max(total("shm_share_bytes"), queued_bytes + self.pinned_bytes)
+        trainer_bytes = total("heap_bytes", trainers)
         others = set(pids) - {*trainers, *workers, *self._helper_pids}
-        helpers = [pid for pid in others if procfs.name(pid) != WORKER_NAME]
-        heaps = {pid: total("Anonymous", [pid]) for pid in helpers}
+        helpers = [pid for pid in others if system.name(pid) != WORKER_NAME]
+        heaps = {pid: total("heap_bytes", [pid]) for pid in helpers}
         first = {pid: heap for pid, (heap, _) in self._helper_heaps.items()}
         self._helper_heaps = {pid: (first.get(pid, heap), heap) for pid, heap in heaps.items()}
-        worker_bytes = heap_bytes - trainer_bytes - total("Private_Dirty", helpers)
+        worker_bytes = heap_bytes - trainer_bytes - total("private_bytes", helpers)
         worker_bytes = max(0, worker_bytes) if workers else 0
         if self._room_bytes:
             largest = max(heap for heap, _ in cheap.values())
@@ -79,12 +79,13 @@ class TreeMemory:
             shm_bytes=shm_bytes,
             trainer_bytes=trainer_bytes,
             worker_bytes=worker_bytes,
-            worker_mapped_bytes=total("Anonymous", workers),
-            trainer_files=max((files[pid][0] for pid in trainers), default=0),
-            worker_files=max((files[pid][0] for pid in workers), default=0),
+            worker_mapped_bytes=total("heap_bytes", workers),
             helper_bytes=sum(heaps.values()),
-            other_worker_bytes=total("Anonymous", [p.pid for p in processes if _is_other(p)]),
+            other_worker_bytes=total("heap_bytes", [p.pid for p in processes if _is_other(p)]),
+            host_is_unread=None in memory.values(),
+            shm_is_unread=shm_is_unread,
         )
+        self.latest = _with_files(self.latest, trainers, workers)
         self._heaps = {pid: heap for pid, (heap, _) in cheap.items()}
         self._next_exact_at = started + (time.monotonic() - started) / _EXACT_CPU_SHARE
         self.peak = self.peak.highest(self.latest)
@@ -97,19 +98,23 @@ class TreeMemory:
 
     def _growth(
         self, processes: Sequence[ProcessState]
-    ) -> tuple[dict[int, tuple[int, int]], dict[int, int]]:
+    ) -> tuple[dict[int, Resident], dict[int, int]]:
         """Return cheap readings, and what each heap has gained since the last exact one."""
-        cheap = {pid: procfs.resident(pid) for pid in {*self._heaps, *(s.pid for s in processes)}}
+        cheap = _residents({*self._heaps, *(one.pid for one in processes)})
         trainers = _pids_by_role(processes)[0]
         inherited = max((self._heaps.get(pid, 0) for pid in trainers), default=0)
         heaps = {pid: heap for pid, (heap, _) in cheap.items() if heap}
-        return cheap, {pid: n - self._heaps.get(pid, min(n, inherited)) for pid, n in heaps.items()}
+        before, new = dict(self._heaps), heaps.keys() - self._heaps.keys()
+        commands = set(map(system.command, trainers)) if new else set()
+        for pid in new:  # only a fork of a trainer, which has its command, shares its heap
+            before[pid] = min(heaps[pid], inherited) * (system.command(pid) in commands)
+        return cheap, {pid: heap - before[pid] for pid, heap in heaps.items()}
 
     def _read_shm(self) -> None:
         """Exact readings can be minutes apart, which is enough to fill a small /dev/shm."""
         started, pids = time.monotonic(), tree_pids(self._root_pid)
-        shm_bytes = _shm_bytes(pids, [procfs.descriptors(pid)[1] for pid in pids])
-        self.latest = replace(self.latest, shm_bytes=shm_bytes)
+        shm_bytes, is_unread = _shm_bytes(pids)
+        self.latest = replace(self.latest, shm_bytes=shm_bytes, shm_is_unread=is_unread)
         self._next_shm_at = started + (time.monotonic() - started) / _EXACT_CPU_SHARE
 
     def estimate(self, processes: Sequence[ProcessState]) -> Usage:
@@ -121,12 +126,10 @@ class TreeMemory:
             self._read_shm()
         cheap, growth = self._growth(processes)
         return replace(
-            self.latest,
+            _with_files(self.latest, trainers, workers),
             host_bytes=self.latest.host_bytes + sum(growth.values()),
             spike_bytes=0,
             trainer_bytes=sum(cheap[pid][0] for pid in trainers),
-            trainer_files=max(map(procfs.descriptor_count, trainers), default=0),
-            worker_files=max(map(procfs.descriptor_count, filter(None, workers)), default=0),
         )
 
     def over_limit(self, processes: Sequence[ProcessState]) -> OverMemory | None:
@@ -159,17 +162,36 @@ def _pids_by_role(processes: Sequence[ProcessState]) -> tuple[list[int], list[in
     return trainers, [one.pid for one in processes if one.worker is not None]
 
 
-def _spike_bytes(cheap: dict[int, tuple[int, int]], trainers: list[int], workers: list[int]) -> int:
+def _spike_bytes(cheap: dict[int, Resident], trainers: list[int], workers: list[int]) -> int:
     """Return every trainer's spike plus the largest worker's, since these can coincide."""
     worst_worker = max((cheap[pid][1] for pid in workers), default=0)
     return sum(cheap[pid][1] for pid in trainers) + worst_worker
 
 
-def _shm_bytes(pids: Sequence[int], open_files: Sequence[dict[int, int]]) -> int:
-    """Add up open shared files: batches in flight show in no PSS and no directory listing."""
-    sizes = {inode: size for shared in open_files for inode, size in shared.items()}
+def _residents(pids: Collection[int]) -> dict[int, Resident]:
+    """An unreadable process adds nothing here. The exact reading says that there is one."""
+    return {pid: system.resident(pid) or Resident() for pid in pids}
+
+
+def _with_files(usage: Usage, trainers: list[int], workers: list[int]) -> Usage:
+    counts = {pid: system.descriptor_count(pid) for pid in (*trainers, *workers) if pid}
+    return replace(
+        usage,
+        trainer_files=max((counts.get(pid) or 0 for pid in trainers), default=0),
+        worker_files=max((counts.get(pid) or 0 for pid in workers), default=0),
+        files_are_unread=None in counts.values(),
+    )
+
+
+def _shm_bytes(pids: Sequence[int]) -> tuple[int, bool]:
+    """Add up open shared files, and say if some could not be read.
+
+    Batches in flight show in no PSS and no directory listing.
+    """
+    open_files = [system.shared_files(pid) for pid in pids]
+    sizes = {inode: size for shared in open_files for inode, size in (shared or {}).items()}
     for path in named_shm_files(pids):
         with contextlib.suppress(OSError):
             status = path.stat()
             sizes[status.st_ino] = status.st_size
-    return sum(sizes.values())
+    return sum(sizes.values()), None in open_files

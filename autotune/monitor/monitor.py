@@ -10,13 +10,13 @@ from typing import Any
 
 from autotune.core.symptoms import Death, Stall, Symptom
 from autotune.core.usage import Usage
-from autotune.monitor import procfs
 from autotune.monitor.cgroups import Cgroups
 from autotune.monitor.failing_rank import is_bystander
 from autotune.monitor.memory import TreeMemory
 from autotune.monitor.processes import find_roles
 from autotune.monitor.stacks import read_stack, request_stack
 from autotune.monitor.stalls import StallDetector, Timeouts
+from autotune.monitor.system import system
 from autotune.wire.frames import Frame
 from autotune.wire.heartbeat import HeartbeatFile, ProcessState
 from autotune.wire.replies import BadSample
@@ -115,10 +115,10 @@ class Monitor:
         """Return a worker that died. ``statuses`` are those that its trainer collected, by PID."""
         for worker in [one for one in self.processes() if one.worker is not None and one.pid]:
             status = statuses.get(worker.pid)
-            is_gone = worker.loading and not worker.is_closing and not procfs.is_running(worker.pid)
+            is_gone = worker.loading and not worker.is_closing and not system.is_running(worker.pid)
             # Read again: it may have finished its batch and exited in the meantime.
             if status or (is_gone and worker in self.processes()):
-                status = procfs.zombie_status(worker.pid) if status is None else status
+                status = system.zombie_status(worker.pid) if status is None else status
                 return self.death(worker, status)
         return None
 

@@ -1,13 +1,13 @@
 """Whether other programs took the CPUs while something was being timed."""
 
 import contextlib
-import os
-import sys
 import time
 
 import psutil
 
 from autotune.monitor.processes import descendants
+from autotune.monitor.system import system
+from autotune.monitor.system.portable import UNREADABLE
 
 _MIN_S = 0.15  # CPU time is counted in ticks of 10 ms
 _MIN_CPUS, _MIN_SHARE = 0.3, 0.15  # that the others take; less is the system's own upkeep
@@ -22,7 +22,7 @@ def is_disturbing(others_cpus: float, own_cpus: float, cpus: int) -> bool:
 def _idle_s() -> list[float]:
     """Return the idle time of each CPU that this process may use."""
     times = psutil.cpu_times(percpu=True)
-    usable = os.sched_getaffinity(0) if sys.platform == "linux" else range(len(times))
+    usable = system.usable_cpus()
     return [times[n].idle + getattr(times[n], "iowait", 0) for n in usable if n < len(times)]
 
 
@@ -36,13 +36,14 @@ class CpuWatch:
     def _tree_s(self) -> float:
         total_s = 0.0
         for process in [psutil.Process(self._root_pid), *descendants(self._root_pid)]:
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(*UNREADABLE):
                 total_s += sum(process.cpu_times()[:4])  # its own, and its ended children's
         return total_s
 
     def is_disturbed(self) -> bool:
         idle_s, elapsed_s = _idle_s(), time.monotonic() - self._started
-        if elapsed_s < _MIN_S or not any(idle_s):  # gVisor counts nothing
+        # gVisor counts nothing. Nor can ended workers be told from others everywhere.
+        if elapsed_s < _MIN_S or not (any(idle_s) and system.counts_ended_children):
             return False
         busy_cpus = len(idle_s) - (sum(idle_s) - sum(self._idle_s)) / elapsed_s
         own_cpus = (self._tree_s() - self._own_s) / elapsed_s

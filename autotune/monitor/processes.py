@@ -6,25 +6,16 @@ from pathlib import Path
 
 import psutil
 
+from autotune.monitor.system import system
+from autotune.monitor.system.portable import UNREADABLE
 from autotune.wire.heartbeat import ProcessState
 
 WORKER_NAME = "pt_data_worker"  # which torch gives each worker
 
 
 def descendants(pid: int, spared: Collection[int] = ()) -> list[psutil.Process]:
-    try:
-        family = psutil.Process(pid).children(recursive=True)
-    except psutil.Error:
-        return []
-    return [process for process in family if process.pid not in spared and _is_alive(process)]
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        # A dying process shows as a zombie while its other threads still hold its memory.
-        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-    except psutil.Error:
-        return False
+    family = system.descendants(pid)
+    return [one for one in family if one.pid not in spared and system.holds_memory(one)]
 
 
 def named_shm_files(pids: Iterable[int]) -> list[Path]:
@@ -42,7 +33,7 @@ def find_roles(root_pid: int) -> list[ProcessState]:
     """Return each trainer and its workers, by PID. With no workers, the root is the trainer."""
     workers: dict[int, list[int]] = {}
     for process in sorted(descendants(root_pid), key=lambda one: one.pid):
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(*UNREADABLE):
             parent = process.parent()
             if parent and process.name() == WORKER_NAME != parent.name():
                 is_server = "multiprocessing.forkserver" in " ".join(parent.cmdline())

@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from autotune.core.symptoms import Death, Stall
-from autotune.monitor import procfs
+from autotune.core.symptoms import Death, Stall, Stuck
 from autotune.monitor.cgroups import Cgroups
 from autotune.monitor.monitor import Monitor
+from autotune.monitor.stacks import says_output_is_blocked
 from autotune.monitor.stalls import Timeouts
-from autotune.wire.frames import Frame
+from autotune.monitor.system import system
 from autotune.wire.heartbeat import HeartbeatFile, Phase, ProcessState
 from autotune.wire.real_run import LoaderSeen, TrainerFiles, Unsent
 from autotune.wire.whole_run import LoaderUse
@@ -55,11 +55,15 @@ class _PatientMonitor(Monitor):
         self.unsent = ""
         self.reset()
 
-    def _stack(self, process: ProcessState) -> tuple[Frame, ...]:
-        frames = super()._stack(process)
+    def _examined(self, process: ProcessState, state: Stuck, stalled_s: float) -> Stall:
+        frames, path = self._stack(process), self._stack_path(process)
+        if state == "blocked" and (
+            says_output_is_blocked(path) or system.is_writing_output(process.pid)
+        ):
+            state = "blocked on its output"
         with contextlib.suppress(OSError):
-            self._stack_path(process).write_bytes(b"")
-        return frames
+            path.write_bytes(b"")
+        return Stall(process, state, stalled_s, frames)
 
     def _hold(self, processes: list[ProcessState], stall: Stall) -> Stall | None:
         self._held = processes
@@ -102,7 +106,7 @@ class ChannelMonitor(_PatientMonitor):
         if not stalled:
             return None
         # A stopped worker may hold a lock that the others wait for.
-        stopped = [one for one in processes[1:] if one.pid and procfs.is_stopped(one.pid)]
+        stopped = [one for one in processes[1:] if one.pid and system.is_stopped(one.pid)]
         process, state, stalled_s = stalled[0]
         least_s = self._timeouts.timeout_s if state == "waiting for input" else 0
         if is_warming and state in ("blocked", "spinning"):
@@ -114,7 +118,7 @@ class ChannelMonitor(_PatientMonitor):
             return None
         if stopped:
             return self._hold(processes, Stall(stopped[0], "stopped", stalled_s, ()))
-        return self._hold(processes, Stall(process, state, stalled_s, self._stack(process)))
+        return self._hold(processes, self._examined(process, state, stalled_s))
 
 
 class TrainerMonitor(_PatientMonitor):
@@ -168,7 +172,10 @@ class TrainerMonitor(_PatientMonitor):
         frames = self.pause.frames if self.pause else ()
         if stalled_s >= self._next_stack_at_s and (state != "spinning" or self.is_overdue):
             self._next_stack_at_s = stalled_s + max(self._timeouts.timeout_s, stalled_s / 4)
-            frames = self._stack(process)
+            examined = self._examined(process, state, stalled_s)
+            frames, state = examined.frames or frames, examined.state
+        elif state == "blocked" and self.pause and self.pause.state == "blocked on its output":
+            state = self.pause.state
         is_held = state == "waiting for input" or any(_DEBUGGER.search(f.file) for f in frames)
         self.pause = Stall(process, "waiting for input" if is_held else state, stalled_s, frames)
 

@@ -6,12 +6,12 @@ import re
 import time
 from pathlib import Path
 
-from autotune.monitor import procfs
+from autotune.monitor.system import system
 from autotune.wire.frames import Frame
-from autotune.wire.heartbeat import STACK_SIGNAL
+from autotune.wire.heartbeat import OUTPUT_IS_BLOCKED, STACK_SIGNAL, request_path
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-_DUMP_WAIT_S = 1.0
+_DUMP_WAIT_S = 1.0 if STACK_SIGNAL else 3.0
 
 
 def _unescape(text: str) -> str:
@@ -22,7 +22,7 @@ def _unescape(text: str) -> str:
 def read_stack(path: Path, offset: int = 0) -> tuple[Frame, ...]:
     """Return the stack of the thread that crashed or was signalled, outermost frame first."""
     try:
-        text = path.read_text(errors="replace")[offset:]
+        text = path.read_bytes()[offset:].decode(errors="replace").replace("\r\n", "\n")
     except OSError:
         return ()
     threads = [block for block in text.split("\n\n") if _FRAME.search(block)]
@@ -33,15 +33,25 @@ def read_stack(path: Path, offset: int = 0) -> tuple[Frame, ...]:
 
 def request_stack(pid: int, path: Path) -> tuple[Frame, ...]:
     """Ask for a stack. The signal goes only to a process that has a handler for it."""
-    if not (STACK_SIGNAL and pid and path.exists() and procfs.catches(pid, STACK_SIGNAL)):
+    if not (pid and path.exists()) or (STACK_SIGNAL and not system.catches(pid, STACK_SIGNAL)):
         return ()
     offset = size = path.stat().st_size
     with contextlib.suppress(OSError):
-        os.kill(pid, STACK_SIGNAL)
+        if STACK_SIGNAL:
+            os.kill(pid, STACK_SIGNAL)
+        else:
+            request_path(path).touch()
     deadline = time.monotonic() + _DUMP_WAIT_S
     while time.monotonic() < deadline:
         time.sleep(0.03)
         size, earlier = path.stat().st_size, size
         if size == earlier > offset:
             break
-    return read_stack(path, offset)
+    # A process that cannot answer has left its stack by timer.
+    return read_stack(path, offset if STACK_SIGNAL or size > offset else 0)
+
+
+def says_output_is_blocked(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return OUTPUT_IS_BLOCKED in path.read_text(errors="replace").rpartition("\n\n")[2]
+    return False

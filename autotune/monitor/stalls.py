@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from autotune.core.clock import SUSPENDED_S, AwakeClock
 from autotune.core.job import Job
 from autotune.core.symptoms import Stuck
-from autotune.monitor import procfs
+from autotune.monitor.system import system
 from autotune.wire.heartbeat import Phase, ProcessState
 
 DEFAULT_HANG_TIMEOUT_S = 30.0
@@ -18,7 +18,7 @@ _LONGEST_WAIT_FACTOR = 10
 _STARTUP_FACTOR, _MIN_STARTUP_S = 60, 120.0
 # Report a proven deadlock, a prompt or a lost batch this soon, since none ends by itself.
 _PROOF_AFTER_S = 1.5
-_SPINNING_CPU_SHARE = 0.15
+_SPINNING_CPU_SHARE, _WORK_S = 0.15, 0.1
 _MIN_HANG_TIMEOUT_S, _HANG_SHARE_OF_BUDGET = 10.0, 0.2
 _FEEDER_TRACEBACK = re.compile(r'queues\.py", line \d+, in _feed')
 
@@ -56,7 +56,8 @@ class StallDetector:
         self._processes: Sequence[ProcessState] = ()
         self._clock = AwakeClock(suspended_s=min(SUSPENDED_S, max(2.0, timeouts.timeout_s / 2)))
         self._since = self._clock()
-        self._cpu_s_at_stop: dict[int, float] = {}
+        self._cpu_s_at_stop: dict[int, float | None] = {}
+        self._last_work: dict[int, tuple[float | None, float]] = {}  # its CPU time, and when
 
     def stalled(self, processes: Sequence[ProcessState]) -> list[tuple[ProcessState, Stuck, float]]:
         """Return the stalled processes, likeliest cause first, with their state and its length."""
@@ -65,12 +66,13 @@ class StallDetector:
             if self._processes and not any(map(_is_starting, self._processes)):
                 timeouts.longest_wait_s = max(timeouts.longest_wait_s, stalled_s)
             self._processes, self._since, self._cpu_s_at_stop = processes, self._clock(), {}
+            self._last_work = {}
             return []
         suspects = _suspects(processes)
         if not suspects or stalled_s < min(_PROOF_AFTER_S, timeouts.timeout_s / 2):
             return []
         if not self._cpu_s_at_stop:
-            self._cpu_s_at_stop = {process.pid: procfs.cpu_s(process.pid) for process in processes}
+            self._cpu_s_at_stop = {process.pid: system.cpu_s(process.pid) for process in processes}
             return []
         for process in suspects:
             if state := self._proven_state(process):
@@ -80,21 +82,33 @@ class StallDetector:
         found = [(one, self._apparent_state(one, stalled_s), stalled_s) for one in suspects]
         # A worker that has started before gets longer only for as long as it computes.
         is_starting = any(
-            _is_starting(one) and not (one.is_restarting and one.pid and state == "blocked")
-            for one, state, _ in found
+            _is_starting(one) and not (one.is_restarting and self._has_idled(one.pid, stalled_s))
+            for one in suspects
         )
         return [] if is_starting and stalled_s < timeouts.startup_s else found
 
+    def _has_idled(self, pid: int, stalled_s: float) -> bool:
+        """Whether it used no CPU for a whole timeout. Imports from slow storage use a little."""
+        before_s, seen_at_s = self._last_work.get(pid, (self._cpu_s_at_stop[pid], 0.0))
+        if not pid or before_s is None or (now_s := system.cpu_s(pid)) is None:
+            return False
+        if now_s - before_s > _WORK_S:
+            self._last_work[pid] = (now_s, seen_at_s := stalled_s)
+        return stalled_s - seen_at_s >= self._timeouts.timeout_s
+
     def _apparent_state(self, process: ProcessState, stalled_s: float) -> Stuck:
-        used_s = procfs.cpu_s(process.pid) - self._cpu_s_at_stop[process.pid]
+        before_s, now_s = self._cpu_s_at_stop[process.pid], system.cpu_s(process.pid)
+        if before_s is None or now_s is None:
+            return "stuck"
+        used_s = now_s - before_s
         return "spinning" if used_s > _SPINNING_CPU_SHARE * stalled_s else "blocked"
 
     def _proven_state(self, process: ProcessState) -> Stuck | None:
-        if procfs.is_reading_input(process.pid):
+        if system.is_reading_input(process.pid):
             return "waiting for input"
-        if procfs.is_deadlocked(process.pid):
+        if system.is_deadlocked(process.pid):
             time.sleep(0.1)  # threads are read one by one, and one may have just woken another
-            if procfs.is_deadlocked(process.pid):
+            if system.is_deadlocked(process.pid):
                 return "deadlocked"
         if process.phase is Phase.WAITING and _FEEDER_TRACEBACK.search(self._output()):
             return "dropped batch"

@@ -81,8 +81,11 @@ def needs(record: Record) -> str | None:
         text = "to keep the model fed, a predicted "
     else:
         text = f"no machine is predicted to keep the model fed. For {_about(rate)} samples/s, "
-    text += f"{counted(found.cpus, 'CPU')}, {format_size(found.host_bytes)} of memory and "
-    text += f"{format_size(found.shm_bytes)} of /dev/shm"
+    cpus, memory = counted(found.cpus, "CPU"), f"{format_size(found.host_bytes)} of memory"
+    if record.limits and not record.limits.shm_bytes:  # as on Windows and macOS
+        text += f"{cpus} and {memory}"
+    else:
+        text += f"{cpus}, {memory} and {format_size(found.shm_bytes)} of /dev/shm"
     text += " on each node" * (record.job.nnodes > 1)
     if found.num_workers != record.dataloader.get("num_workers"):
         text += f", with {counted(found.num_workers, 'worker')}"

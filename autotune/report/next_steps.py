@@ -1,10 +1,9 @@
 """How to apply the answer: what changes, and the code or command to paste."""
 
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from autotune.core import placeholders
+from autotune.core import placeholders, shell
 from autotune.core.job import is_live, live_name
 from autotune.core.record import Record
 from autotune.report.wording import as_settings
@@ -21,18 +20,17 @@ def next_steps(record: Record, config_path: Path | None) -> Iterator[Step]:
     if not job.command:
         yield "In your code:", _snippet(record, config_path)
     elif own := _own_command(record):
-        variables = [f"{name}={shlex.quote(value)}" for name, value in record.env.items()]
-        yield "Train with:", [" ".join([*variables, shlex.join(_with_folder(own))])]
+        yield "Train with:", [shell.with_variables(record.env, _with_folder(own))]
         check += ["--", *record.train_command] if record.changes and record.train_command else []
     elif config_path:
         run = ["dltune", "run", *file, "--", *_with_folder(job.script_command)]
-        yield "Train with this, which applies them all and watches the run:", [shlex.join(run)]
+        yield "Train with this, which applies them all and watches the run:", [shell.join(run)]
     if not config_path:
         return
     specs = {key: getattr(job, key) for key in ("target", "model", "step", "collate", "transform")}
     live = [f"{key}={live_name(spec)}" for key, spec in specs.items() if is_live(spec)]
     in_python = f"autotune.check({', '.join([*map(repr, file), *live])})"
-    yield "Before a long run:", [in_python if live else shlex.join(check)]
+    yield "Before a long run:", [in_python if live else shell.join(check)]
 
 
 def _changes(record: Record) -> Step:
@@ -41,7 +39,7 @@ def _changes(record: Record) -> Step:
         unreached = "; no flag or line of yours was seen to set it" * (not one.words)
         words = one.words or f"{one.setting}={one.after!r}"
         lines.append(f"{words}  (was {one.before!r}{unreached})")
-    lines += [f"export {name}={shlex.quote(value)}" for name, value in record.env.items()]
+    lines += [shell.assignment(name, value) for name, value in record.env.items()]
     return ("What changes:", lines) if lines else ("Your settings need no change.", [])
 
 

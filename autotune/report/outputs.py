@@ -101,7 +101,7 @@ class Outputs:
             require_space(self.config.resolve().parent, OUTPUT_REMEDY)
             raise
         finally:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # on Windows, releasing removes it
                 path.unlink()
             lock.release()
 

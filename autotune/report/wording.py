@@ -1,10 +1,10 @@
 """The sentences and rows that the terminal, Markdown and HTML all show."""
 
 import math
-import shlex
 from dataclasses import fields
 from typing import Any
 
+from autotune.core import shell
 from autotune.core.finding import Finding, errors_in
 from autotune.core.record import Record, StoredTrial, WatchedRun
 from autotune.core.units import counted, format_duration, format_rate, format_size
@@ -237,7 +237,7 @@ def whereabouts(finding: Finding) -> str:
 
 def subject(record: Record) -> str:
     job = record.job
-    return shlex.join(job.command or ()) or " with ".join(filter(None, (job.target, job.model)))
+    return shell.join(job.command or ()) or " with ".join(filter(None, (job.target, job.model)))
 
 
 def as_settings(dataloader: dict[str, Any]) -> Settings:

@@ -26,7 +26,7 @@ _PROFILE_S, _THINNED_BATCH_S = 2.0, 0.25
 _MIN_ALLOWANCE_S, _TUNE_SHARE = 4.0, 0.09
 _MIN_READS = 3  # the first is left out, and one is timed plainly
 _MAX_BATCHES, _MAX_SAMPLES = 1000, 50_000
-_MAX_SPAWNED_WORKERS = 2
+_MAX_SPAWNED_WORKERS, _SPAWN_MARGIN = 2, 1.5
 _CROWDING_SHARE = 0.25  # of the CPUs: loading that takes more slows a step that runs on them
 _MEMORY_MARGIN = 1.25
 _NOT_CHECKED = "where the time of loading goes"
@@ -101,15 +101,18 @@ class Adviser:
             workers = min(workers, _MAX_SPAWNED_WORKERS)
         settings, size = pick.but(num_workers=workers), model.batch_samples(pick)
         allowance_s = max(_MIN_ALLOWANCE_S, _TUNE_SHARE * self._context.budget.elapsed_s)
-        max_s = min(allowance_s, spare_s)
         start_s = model.start_s(settings) if workers else 0.0
+        spawning_s = _SPAWN_MARGIN * start_s * (not model.forks(settings))
+        max_s = min(allowance_s + spawning_s, spare_s)
         if start_s + _MIN_READS * model.samples.wall_s > max_s:
             return None
         # Read no more than an epoch, or a leak would outgrow the real run's.
         batches = min(_MAX_BATCHES, math.ceil(min(_MAX_SAMPLES, model.epoch_samples) / size))
         start = self._race.trials.take_unread(batches * size) if workload.can_replay else 0
         order = Order(start, max(_MIN_READS, batches), read_s_per_batch=_THINNED_BATCH_S)
-        profile_s = max(_PROFILE_S, max_s / 2, 2 * _MIN_READS * model.samples.wall_s)
+        profile_s = max(
+            _PROFILE_S, min(allowance_s, max_s) / 2, 2 * _MIN_READS * model.samples.wall_s
+        )
         times_s = (model.samples.wall_s, profile_s, max_s)
         return ProfileLoading(settings, order, *times_s, self._warm_whole)
 

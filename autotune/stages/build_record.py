@@ -10,7 +10,7 @@ from autotune.core.job import Job
 from autotune.core.record import CommandName, Coverage, Measured, Record, Status, StoredMark
 from autotune.core.units import counted, format_size
 from autotune.diagnose.machines import device_shared, throttled
-from autotune.monitor.limits import missing_guards
+from autotune.monitor.system import system
 from autotune.stages.advise import Advice
 from autotune.stages.choice import Choice
 from autotune.stages.context import Context
@@ -53,7 +53,8 @@ def build_record(
         if one
     ]
     stored = dict.fromkeys(Finding(**one.model_dump()) for one in found)
-    skipped = [*missing_guards(), *skipped_checks, *_not_checked(workload, throttled_by)]
+    skipped = [*system.missing_guards(), *skipped_checks, *_not_checked(workload, throttled_by)]
+    skipped += rehearsal.peak.not_checked() if rehearsal else []
     return Record(
         command=command,
         status=status,
@@ -105,8 +106,7 @@ def _measured(
         figures["device_utilization"] = measurements[-1].device_utilization
     if rehearsal:
         peak = rehearsal.peak
-        figures |= {"peak_host_bytes": peak.peak_bytes, "peak_shm_bytes": peak.shm_bytes}
-        figures |= {"peak_device_bytes": peak.device_bytes or None, "peak_open_files": peak.files}
+        figures |= {**peak.figures(), "peak_device_bytes": peak.device_bytes or None}
     return Measured(**figures)
 
 

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from autotune.core.answers import Answer, Setup
 from autotune.core.finding import Finding
@@ -15,11 +16,11 @@ from autotune.diagnose.circumstances import Circumstances
 from autotune.diagnose.crashes import diagnose
 from autotune.diagnose.stalls import ranks_wait
 from autotune.diagnose.stuck_job import Observed, Rank
-from autotune.monitor import procfs
 from autotune.monitor.failing_rank import is_bystander
 from autotune.monitor.job_reader import JobReader, dead_workers, roles_of
 from autotune.monitor.limits import read_host
 from autotune.monitor.memory import TreeMemory
+from autotune.monitor.system import system
 from autotune.wire.heartbeat import Phase, ProcessState
 
 DEFAULT_WATCH_S = 10.0
@@ -56,19 +57,15 @@ def examine(pid: int, max_s: float) -> Record:
         command="diagnose",
         status="ok" if is_advancing else "unsafe",
         machine=setup.machine,
-        measured=Measured(
-            peak_host_bytes=usage.host_bytes,
-            peak_shm_bytes=usage.shm_bytes,
-            peak_open_files=usage.files,
-        ),
+        measured=Measured(**replace(usage, spike_bytes=0).figures()),
         limits=Limits(
             host_bytes=host.total_bytes,
             shm_bytes=host.shm_total_bytes,
-            open_files=procfs.descriptor_limit(roles[0].pid),
+            open_files=system.descriptor_limit(roles[0].pid),
         ),
         findings=findings,
         processes=stuck_job.described(ranks),
-        skipped_checks=[f"lines and samples: {no_stacks}"] if no_stacks else [],
+        skipped_checks=[f"lines and samples: {no_stacks}"] * bool(no_stacks) + usage.not_checked(),
         notes=notes,
         duration_s=round(time.monotonic() - started, 1),
     )

@@ -21,7 +21,7 @@ from autotune.wire.settings import Settings
 _FIRST_WINDOW, _RERUN_WINDOW = Window(0.7, 2.0), Window(1.2, 3.0)
 _BASELINE_WINDOW = Window(0.5, 1.0)
 _MAX_BASELINE_S = 4.0  # to measure one that has lost
-_MAX_TRIALS = 14
+_MAX_TRIALS, _CHEAP_RERUN = 14, 0.25  # one on workers that were kept counts for less
 _PRUNE_SHARE = 0.6  # of the best rate so far
 _CONTENDER_SHARE = 0.7  # of the best prediction
 _NEGLIGIBLE_RESTART_SHARE = 0.005  # of an epoch
@@ -136,7 +136,7 @@ class Race:
     def run_trial(self, settings: Settings, window: Window = _FIRST_WINDOW) -> Measurement | None:
         rates = [one.samples_per_s for one in self.measured if self.space.is_safe(one.settings)]
         prune_below = _PRUNE_SHARE * max(rates, default=0) if window is _FIRST_WINDOW else 0.0
-        from_cold = self._start_is_negligible(settings)
+        from_cold = self._can_time_from_cold(settings)
         try:
             measurement = self.trials.measure(settings, window, prune_below, from_cold)
         except TrialFailed as failed:
@@ -148,29 +148,37 @@ class Race:
         # Replace guesses in the cost model by what the trial showed.
         if samples := self.trials.seen_epoch_samples:
             self.space = replace(self.space, model=replace(self.space.model, epoch_samples=samples))
+        model = self.space.model.with_start(settings, measurement.start_s)
+        self.space = replace(self.space, model=model)
         self.space = self.space.with_worker_cost(settings, measurement.worker_bytes)
         is_pruned = self._study.tell(Trial(settings, measurement)) or measurement.is_pruned
         self._context.log.add_trial(settings, None, replace(measurement, is_pruned=is_pruned))
         return measurement
 
-    def _start_is_negligible(self, settings: Settings) -> bool:
-        """Whether an epoch is so long that a trial need not start its workers beforehand."""
+    def _can_time_from_cold(self, settings: Settings) -> bool:
+        """Whether a trial need not start its workers beforehand.
+
+        That is so if an epoch is very long, or if every epoch spawns them anyway.
+        """
         model = self.space.model
         start_s = model.start_s(settings) + 1.0  # the cost model knows this least well
         epoch_s = model.ranks * model.epoch_samples / model.attainable_samples_per_s(settings)
-        is_long = start_s < _NEGLIGIBLE_RESTART_SHARE * epoch_s and model.forks(settings)
-        return is_long and self._context.setup.workload.has_length and not self._probe.warms_whole
+        is_alike = start_s < _NEGLIGIBLE_RESTART_SHARE * epoch_s
+        if not model.forks(settings):
+            is_alike = bool(settings.num_workers) and not settings.persistent_workers
+        return is_alike and self._context.setup.workload.has_length and not self._probe.warms_whole
 
     def run(self, expected_left_s: float) -> None:
         """Measure what the study proposes, until nothing could change the answer."""
         for earlier in self.measured:  # of an interrupted search
             self._try_thread_caps(earlier)
-        trials_left = _MAX_TRIALS
-        while trials_left and (settings := self._study.ask()):
+        trials_left: float = _MAX_TRIALS
+        while trials_left > 0 and (settings := self._study.ask()):
             if self._needs_scouting(settings) and not self._survives_scouting(settings):
                 continue
-            trials_left -= 1
             is_rerun = any(one.settings == settings for one in self.measured)
+            is_cheap = is_rerun and self.trials.keeps_workers(settings)
+            trials_left -= _CHEAP_RERUN if is_cheap else 1
             self._context.log.begin("confirm" if is_rerun else "search", expected_left_s)
             if measured := self.run_trial(settings, _RERUN_WINDOW if is_rerun else _FIRST_WINDOW):
                 self._try_thread_caps(measured)

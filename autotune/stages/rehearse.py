@@ -121,6 +121,8 @@ class Rehearsal:
             raise
         if not answer.reply.batches:
             raise empty_epoch(self._settings)
+        if self._epochs_run == 1:  # later starts are part of what the allowance is for
+            self._started_s += answer.reply.spawn_s
         seen.peak = seen.peak.highest(answer.peak)
         seen.reports += answer.replies
         seen.add_lengths(answer.lengths, is_new)

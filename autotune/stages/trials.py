@@ -56,9 +56,8 @@ class Trials:
         log.doing(str(settings))
         started_s, per_rank = budget.elapsed_s, prune_below / self._context.setup.job.ranks
         while True:
-            request = Measure(
-                settings, self._position, *window, per_rank, self._warm_whole, from_cold
-            )
+            how = (self._warm_whole, from_cold, self.keeps_workers(settings))
+            request = Measure(settings, self._position, *window, per_rank, *how)
             try:
                 measurement = self._measurement(request, self._run_with_retry(request))
             except TrialFailed as failed:
@@ -68,6 +67,10 @@ class Trials:
                 return replace(measurement, duration_s=budget.elapsed_s - started_s)
             self._retakes_left -= 1
             log.doing(f"{settings}, again: other programs took the CPUs")
+
+    def keeps_workers(self, settings: Settings) -> bool:
+        """Whether a rerun that follows at once needs no new workers. Spawning takes seconds."""
+        return settings.persistent_workers and not self._context.setup.forks(settings)
 
     def take_unread(self, samples: int) -> int:
         """Return a position in the order, from which no trial has read or will read so many."""
@@ -107,7 +110,7 @@ class Trials:
         known = estimates.epoch_samples(setup.job, setup.workload, samples / timing.batches)
         epoch_samples = known or self.seen_epoch_samples or estimates.ASSUMED_EPOCH_SAMPLES
         by_rank = [estimates.from_timing(settings, one, epoch_samples) for one in answer.replies]
-        restart_share = by_rank[0].restart_share
+        restart_share, start_s = by_rank[0].restart_share, by_rank[0].start_s
         if request.from_cold:  # what the first batch took beyond its loading
             load_s = min((load.wall_s for load in answer.loads), default=0.0)
             start_s = max(0.0, timing.first_batch_s - load_s)
@@ -115,6 +118,7 @@ class Trials:
         return replace(
             by_rank[0],
             restart_share=restart_share,
+            start_s=start_s,
             samples_per_s=sum(one.samples_per_s for one in by_rank),
             wait_share=max(one.wait_share for one in by_rank),
             starved_share=min(1.0, sum(one.starved_share for one in by_rank)),

@@ -60,6 +60,8 @@ class CostModel:
     trainer_bytes: int = 0
     step_bytes: tuple[tuple[int, float], ...] = ()  # host memory that a step adds, by batch size
     reader_bytes: int = 0  # what a process gains by reading samples
+    spawned_bytes: int | None = None  # what a spawned worker was seen to take besides
+    spawn_s: float = _SPAWN_S  # to start as many workers as there are CPUs
     deviations: queues.Deviations = ()  # of the batches that trials have loaded
     slowdowns: tuple[tuple[int, float], ...] = ()  # of each read, by rising number of workers
     shards: int | None = None
@@ -242,9 +244,16 @@ class CostModel:
         return self.start_s(settings)
 
     def start_s(self, settings: Settings) -> float:
-        spawn_s = _SPAWN_S / min(self.cpus, max(1, settings.num_workers))
-        each_s = _FORK_S if self.forks(settings) else spawn_s
-        return self.samples.first_read_s + each_s * settings.num_workers
+        if self.forks(settings) or not settings.num_workers:
+            return self.samples.first_read_s + _FORK_S * settings.num_workers
+        return self.samples.first_read_s + self.spawn_s * max(1, settings.num_workers / self.cpus)
+
+    def with_start(self, settings: Settings, start_s: float) -> "CostModel":
+        """Return the model once it is known how long these settings' workers took to start."""
+        spawning_s = start_s - self.samples.first_read_s
+        if self.forks(settings) or not settings.num_workers or spawning_s <= 0:
+            return self
+        return replace(self, spawn_s=spawning_s / max(1, settings.num_workers / self.cpus))
 
     def shm_bytes(self, settings: Settings) -> int:
         """Return the size of full queues, plus the batch in the step and the one being sent."""
@@ -256,7 +265,8 @@ class CostModel:
 
     def host_bytes(self, settings: Settings) -> int:
         batch_bytes = self.batch_bytes(settings)
-        worker_bytes = FORKED_WORKER_BYTES if self.forks(settings) else SPAWNED_WORKER_BYTES
+        spawned_bytes = self.spawned_bytes or SPAWNED_WORKER_BYTES
+        worker_bytes = FORKED_WORKER_BYTES if self.forks(settings) else spawned_bytes
         rank_bytes = settings.num_workers * (worker_bytes + self.reader_bytes + batch_bytes)
         if not settings.num_workers:
             rank_bytes = self.reader_bytes + 3 * batch_bytes

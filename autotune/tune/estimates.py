@@ -31,6 +31,7 @@ class Measurement:
     wait_share: float = 0.0
     starved_share: float = 1.0
     restart_share: float = 0.0  # of an epoch, that restarting persistent workers would add
+    start_s: float = 0.0  # of its workers, where that was timed
     pool_cpu_share: float = 0.0
     is_whole_epoch: bool = False
     is_pruned: bool = False  # cut short for being far slower than the best
@@ -86,8 +87,8 @@ def from_timing(settings: Settings, timing: Timing, epoch_samples: int) -> Measu
         epoch_s += max(0, epoch_samples - samples) * steady_s_per_sample
         epoch_s += 0.0 if settings.persistent_workers else timing.shutdown_s
         samples = max(samples, epoch_samples)
-    restart_s = max(0.0, timing.cold_first_batch_s - timing.first_batch_s)
-    restart_s += _SHUTDOWN_S_PER_WORKER * settings.num_workers
+    start_s = max(0.0, timing.cold_first_batch_s - timing.first_batch_s)
+    restart_s = start_s + _SHUTDOWN_S_PER_WORKER * settings.num_workers
     return Measurement(
         settings,
         samples_per_s=samples / epoch_s,
@@ -95,6 +96,7 @@ def from_timing(settings: Settings, timing: Timing, epoch_samples: int) -> Measu
         wait_share=timing.wait_share,
         starved_share=timing.starved_share,
         restart_share=restart_s / epoch_s,
+        start_s=start_s,
         pool_cpu_share=timing.pool_cpu_share,
         is_whole_epoch=timing.complete,
         is_pruned=timing.pruned,

@@ -97,7 +97,7 @@ class Standings:
 
     def next_trial(self) -> Settings | None:
         """Return the settings most worth measuring, or None when none could change the answer."""
-        due = [*self._entrants(), *self._reruns()]
+        due = [*self._while_workers_live(), *self._entrants(), *self._reruns()]
         # Run num_workers=0 last: workers forked later would inherit its caches and open files.
         return min(due, key=lambda settings: not settings.num_workers, default=None)
 
@@ -107,6 +107,15 @@ class Standings:
             return None
         means = self._means.values() or [belief.mean for belief in self._beliefs.values()]
         return self._own if self._hope(self._own) > max(means) + _CLEARLY_LOST else None
+
+    def _while_workers_live(self) -> Iterator[Settings]:
+        """Yield the last settings again, if that is quicker than spawning for a rerun later."""
+        for last in self._measured[-1:]:
+            settings, runs = last.settings, self.runs.get(last.settings, [])
+            is_kept = settings.persistent_workers and not self._space.model.forks(settings)
+            is_due = 0 < len(runs) < _MAX_RUNS and not (last.is_pruned or self.is_out(settings))
+            if is_kept and is_due and last.steady_s < last.start_s:
+                yield settings
 
     def _entrants(self) -> Iterator[Settings]:
         best = max(self._means.values(), default=-math.inf)

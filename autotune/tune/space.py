@@ -212,15 +212,20 @@ class Space:
     def with_worker_cost(self, settings: Settings, worker_bytes: int) -> Space:
         """Return the space once it is known how much memory a trial's workers took in all."""
         model = self.model
-        if not (settings.num_workers and model.forks(settings)):
+        if not (settings.num_workers and worker_bytes):
             return self
         each_bytes = worker_bytes // (settings.num_workers * model.ranks_per_node)
         gained_bytes = each_bytes - FORKED_WORKER_BYTES - model.batch_bytes(settings)
-        if gained_bytes <= model.reader_bytes:
-            return self
+        if not model.forks(settings):  # from 200 MiB to gigabytes, with CUDA's libraries on Windows
+            own_bytes = max(0, gained_bytes - model.reader_bytes) + FORKED_WORKER_BYTES
+            model = replace(model, spawned_bytes=max(own_bytes, model.spawned_bytes or 0))
+        elif gained_bytes > model.reader_bytes:
+            model = replace(model, reader_bytes=gained_bytes)
+        if model.host_bytes(settings) <= self.model.host_bytes(settings):
+            return replace(self, model=model)
         # Drop the host memory ceiling: it only made up for the prediction that is now corrected.
         ceilings = {code: most for code, most in self.ceilings.items() if code != "host-memory"}
-        return replace(self, model=replace(model, reader_bytes=gained_bytes), ceilings=ceilings)
+        return replace(self, model=model, ceilings=ceilings)
 
     def after(self, finding: Finding, settings: Settings) -> Space:
         """Return the space without the settings that would repeat this fault."""

@@ -32,7 +32,8 @@ _KNOBS: dict[str, BaseDistribution] = {
 class Trial:
     settings: Settings
     measurement: Measurement | None = None
-    finding: Annotated[Finding, PlainSerializer(dict)] | None = None  # with its unstored fields
+    # With its unstored fields. Older pydantic needs a signature, which `dict` itself lacks.
+    finding: Annotated[Finding, PlainSerializer(lambda one: dict(one))] | None = None
 
 
 _TRIAL = TypeAdapter(Trial)

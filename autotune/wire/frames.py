@@ -2,6 +2,7 @@
 
 import functools
 import linecache
+import os
 import re
 import sysconfig
 import traceback
@@ -12,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 _TRIAL_CODE = str(Path(__file__).parents[1] / "inside")
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_STANDARD_LIBRARY = os.path.normcase(sysconfig.get_path("stdlib"))
 _MAX_FRAMES_SHOWN = 12
 _MAX_TEXT_CHARACTERS = 4000
 
@@ -65,7 +66,7 @@ def is_internal(frame: Frame) -> bool:
         return True
     if package := _installed_package(frame):
         return package == "torch"
-    return frame.file.startswith(_STANDARD_LIBRARY)
+    return os.path.normcase(frame.file).startswith(_STANDARD_LIBRARY)
 
 
 @functools.cache

@@ -19,6 +19,7 @@ _TRAINER_PLACE = 2  # the places before it hold the instructions
 STACK_SIGNAL: int | None = (
     signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR1", None)
 )
+OUTPUT_IS_BLOCKED = "Output is blocked"  # heads a stack, where there is no such signal
 
 
 class Phase(IntEnum):
@@ -103,6 +104,11 @@ def mapped(path: Path, size_bytes: int) -> mmap.mmap:
         file.write(bytes(max(0, size_bytes - file.tell())))
         file.flush()
         return mmap.mmap(file.fileno(), size_bytes)
+
+
+def request_path(stack_path: Path) -> Path:
+    """Return the file that asks for a stack, where there is no signal."""
+    return stack_path.with_name(f"request-{stack_path.name}")
 
 
 class HeartbeatFile:

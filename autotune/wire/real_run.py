@@ -14,6 +14,7 @@ from autotune.wire.settings import Settings
 from autotune.wire.whole_run import LoaderUse
 
 RUN_VARIABLE = "DLTUNE_RUN"
+START_ERRORS_FILE = "start-errors"  # the tracebacks of spawned processes that could not start
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,10 @@ class TrainerFiles:
         """Return the rank and the PID of each trainer."""
         names = (path.name.split("-") for path in folder.glob("trainer-*"))
         return {(int(rank), int(pid)) for _, rank, pid in names}
+
+    def start_errors(self) -> str:
+        path = self.main.folder / START_ERRORS_FILE
+        return path.read_text("utf-8", "replace") if path.exists() else ""
 
     def paths(self) -> list[Path]:
         folder = self.main.folder

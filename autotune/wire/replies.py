@@ -132,6 +132,7 @@ class EpochReport:
     last_step_s: float = 0.0
     distinct_samples: int = 0  # read by this process so far, where the workload has a population
     doubt: "NonFinite | None" = None  # not certain to harm the real run
+    spawn_s: float = 0.0  # before it, to start workers that are not forked
 
 
 @dataclass(frozen=True)
@@ -203,6 +204,7 @@ class Pause:
     children: dict[int, str] = field(default_factory=dict)  # their names, by process id
     is_alone: bool = False  # the other ranks do not pause
     epochs_ended: int = 0  # if a script's epoch has just ended
+    queued_bytes: int = 0  # in batches from workers, for a system that cannot read shared memory
 
 
 @dataclass(frozen=True)

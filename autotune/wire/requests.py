@@ -80,7 +80,8 @@ class Measure(Request[Timing]):
     max_s: float
     prune_below_samples_per_s: float = 0.0
     warm_whole: bool = False  # read a whole epoch first, to fill the dataset's cache
-    from_cold: bool = False  # time the first epoch: it is so long that its start does not matter
+    from_cold: bool = False  # time the first epoch: its start does not matter, or is like any other
+    keeps_workers: bool = False  # for the next request, in case it measures the same settings
 
 
 @dataclass(frozen=True)

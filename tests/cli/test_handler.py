@@ -20,3 +20,17 @@ def test_ctrl_c_says_no_more_than_that_it_stopped(tmp_path, command):
         result = run.finish()
 
     assert (result.status, result.stderr) == (130, "Stopped.\n")
+
+
+def test_a_broken_pipe_of_our_own_is_not_taken_for_a_verdict(tmp_path):
+    code = """
+import errno
+from autotune.cli import commands, main
+def load_record(path):
+    raise BrokenPipeError(errno.EPIPE, "Broken pipe")
+commands.load_record = load_record
+main()
+"""
+    result = Run(tmp_path, code, "report", "any.json", program=["-c"]).finish()
+
+    assert result.status == 2 and "Broken pipe" in result.stderr, result

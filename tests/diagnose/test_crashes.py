@@ -79,3 +79,34 @@ def test_a_dropped_batch_is_explained_by_the_senders_error_alone():
     output = LOGGED + printed(FEEDER, "TypeError: cannot pickle 'generator' object") + LOGGED
     finding = diagnosed(stall, output=output)
     assert finding.code == "hang" and "cannot pickle" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("error", "is_the_commit_limit"),
+    [
+        ('OSError: [WinError 1455] The paging file is too small. Error loading "shm.dll"', True),
+        ("OSError: [WinError 1455] Die Auslagerungsdatei ist zu klein", True),
+        ("RuntimeError: Couldn't open shared file mapping: <torch_1_2>, error code: <1455>", True),
+        ("OSError: [WinError 5] Access is denied: '1455.jpg'", False),
+    ],
+)
+@pytest.mark.parametrize("is_starting", [True, False])
+def test_error_1455_is_explained(error, is_the_commit_limit, is_starting):
+    symptom, output = RankError(0, Raised(error, ()), Phase.WAITING), ""
+    if is_starting:
+        symptom = Death(ProcessState(0, 1, 2, Phase.STARTING), 1, ())
+        output = printed(r"C:\Python\Lib\multiprocessing\spawn.py", error)
+
+    finding = diagnosed(symptom, "spawn", output=output)
+
+    assert (finding.code == "host-memory") == is_the_commit_limit
+    assert ("enlarge the paging file" in finding.remedy) == is_the_commit_limit
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "says"),
+    [(0xC0000005, "worker-death", "an access violation"), (0xC000012D, "host-memory", "paging")],
+)
+def test_the_status_with_which_windows_ends_a_process_is_explained(status, code, says):
+    finding = diagnosed(Death(ProcessState(0, 1, 2, Phase.READING, 400), status, ()))
+    assert (finding.code, finding.index) == (code, 400) and says in finding.message

@@ -55,6 +55,7 @@ class FakeRunner:
         )
         self.on_poll = lambda is_starting: None
         self.now_s, self.launches, self.requests = 0.0, 0, []
+        self.pools = []  # the settings of each that a measurement started
         self._rng, self._draws = random.Random(-world.seed), np.random.default_rng(world.seed + 1)
         self._setup = None
         self.stop()
@@ -86,7 +87,7 @@ class FakeRunner:
 
     def stop(self):
         self._is_live = self._is_used = False
-        self._open = None
+        self._open = self._kept = None
 
     def pose_as_worker(self):
         """No World needs a worker."""
@@ -97,6 +98,7 @@ class FakeRunner:
     def run(self, request):
         self.requests.append(request)
         self.before(request)
+        self._kept = self._kept if isinstance(request, requests.Measure) else None
         self._launch()
         answer = self._answer(request)
         if not answer.symptom:
@@ -243,7 +245,10 @@ class FakeRunner:
         return zip(itertools.accumulate(periods), (one - step_s for one in again), strict=True)
 
     def _measure(self, request):
-        world, settings, self._open = self.world, request.settings, None
+        world, settings = self.world, request.settings
+        is_kept, self._open = self._kept == settings, None
+        self._kept = settings if request.keeps_workers else None
+        self.pools += [settings] * bool(settings.num_workers and not is_kept)
         size, workers = settings.batch_size, max(1, world.readers(settings))
         loads, ends, starved_s, pruned, is_crowded = [], [], 0.0, False, self._is_crowded
         start_s = world.start_s(settings)
@@ -261,7 +266,7 @@ class FakeRunner:
                 if pruned or samples == world.samples or is_enough(request, rounds, steady_s):
                     break
         first_s = loads[0].wall_s
-        self._spend(ends[-1][1] + (0 if request.from_cold else start_s + ends[0][1]))
+        self._spend(ends[-1][1] + (0 if request.from_cold or is_kept else start_s + ends[0][1]))
         timing = Timing(
             round_ends=tuple(ends),
             complete=samples == world.samples,

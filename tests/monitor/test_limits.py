@@ -5,7 +5,7 @@ import pytest
 
 from autotune.core.units import GIB, MIB
 from autotune.monitor.cgroups import Cgroups
-from autotune.monitor.limits import missing_guards, read_host
+from autotune.monitor.limits import read_host
 
 
 def cgroups(root, membership, files):
@@ -63,12 +63,6 @@ def test_max_memory_cannot_exceed_what_there_is(tmp_path):
 
 def test_oom_kills_are_counted(tmp_path):
     assert cgroups(tmp_path, "0::/", {"memory.events": "oom 9\noom_kill 3"}).oom_kills() == 3
-
-
-def test_other_systems_name_what_they_lack():
-    assert missing_guards("linux") == []
-    assert any("cgroups" in guard for guard in missing_guards("darwin"))
-    assert any("stack" in guard for guard in missing_guards("win32"))
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,11 @@ from running import Run, source_at, wait_until
 
 from autotune.core.symptoms import OverMemory
 from autotune.core.units import GIB, MIB
-from autotune.monitor import memory, procfs
-from autotune.monitor.limits import missing_guards
+from autotune.monitor import memory
 from autotune.monitor.monitor import Monitor
 from autotune.monitor.processes import find_roles
 from autotune.monitor.stalls import Timeouts
+from autotune.monitor.system import linux, system
 from autotune.wire.frames import user_location
 from autotune.wire.heartbeat import HeartbeatFile
 
@@ -85,22 +85,22 @@ def test_without_heartbeats_roles_and_usage_are_read(train, start_method):
 
 def test_a_sandboxs_proc_does_not_count_shared_pages_once_for_each_process(train, monkeypatch):
     """As under gVisor, there is no smaps_rollup, and only the RSS."""
-    pid, read = train("fork"), procfs._read
+    pid, read = train("fork"), linux._try_to_read
     exact = Monitor(pid, 64 * GIB, Timeouts(1)).usage()
-    assert not missing_guards()
+    assert not system.missing_guards()
 
     def sandboxed(pid, name):
         text = "" if name == "smaps_rollup" else read(pid, name)
-        return re.sub(r"(Rss\w+|VmHWM):.*\n", "", text)
+        return text and re.sub(r"(Rss\w+|VmHWM):.*\n", "", text)
 
-    monkeypatch.setattr(procfs, "_read", sandboxed)
+    monkeypatch.setattr(linux, "_try_to_read", sandboxed)
     free = iter([10 * GIB, 10 * GIB - 200 * MIB])  # before the workers start, and after
     monkeypatch.setattr(memory, "free_bytes", free.__next__)
     estimate = Monitor(pid, 64 * GIB, Timeouts(1)).usage()
 
-    summed_bytes = sum(procfs.resident(one.pid)[0] for one in find_roles(pid))
+    summed_bytes = sum(system.resident(one.pid)[0] for one in find_roles(pid))
     assert exact.host_bytes <= estimate.host_bytes < 0.6 * summed_bytes
-    assert "fall in free memory" in missing_guards()[0]
+    assert "fall in free memory" in system.missing_guards()[0]
 
 
 def test_with_the_hooks_alone_a_stall_is_named_and_the_run_goes_on(train, tmp_path):

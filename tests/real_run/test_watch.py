@@ -190,3 +190,17 @@ def test_a_rate_far_under_the_tuned_one_is_told_with_its_side(tmp_path, pause, s
         run.process.terminate()
 
     assert f"The {side} has slowed" in run.finish(15).stderr
+
+
+def test_a_trainer_that_is_blocked_on_its_output_is_named_and_never_stopped(tmp_path):
+    command = [sys.executable, ROOT / "tests" / "scripts" / "cases" / "chatty.py"]
+    run = Run(tmp_path, "run", *STOP.split(), "--", *command)
+    try:
+        wait_until(lambda: findings(tmp_path))
+        (finding,) = record(tmp_path)["findings"]
+    finally:
+        result = run.finish(15)  # which reads the output at last
+
+    assert "blocked on its output" in finding["message"] and "Esc" in finding["remedy"]
+    assert "print(" in source_at(finding["location"])
+    assert (result.status, findings(tmp_path)) == (0, [("hang", "warning")]), result

@@ -14,6 +14,7 @@ from autotune.core.finding import Finding
 from autotune.core.units import GIB, MIB
 from autotune.report import wording
 from autotune.stages.probe import probe
+from autotune.stages.profile import profile
 from autotune.stages.race import Race
 from autotune.tune.study import Study
 from autotune.wire.requests import Measure, TimeStep
@@ -189,3 +190,26 @@ def test_own_settings_run_even_if_the_search_has_used_its_time():
     race.give_own_settings_their_run()
 
     assert race.winner() == own
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_spawned_workers_are_started_once_for_all_the_runs_of_their_settings(seed):
+    world = World(cpu_s=1e-4, wait_s=0.004, samples=20_000, worker_start_s=6, noise=0.05, seed=seed)
+    context = context_for(world, start_method="spawn")
+
+    record = profile(context)
+
+    pools, runs = context.runner.pools, context.runner.requests
+    assert len(set(pools)) == len(pools) < sum(isinstance(one, Measure) for one in runs) - 1
+    assert share(world, record) >= 0.95
+
+
+@pytest.mark.parametrize(("method", "is_cold"), [("spawn", True), ("fork", False)])
+def test_workers_that_every_epoch_spawns_are_not_started_beforehand_too(method, is_cold):
+    world = World(cpu_s=1e-4, wait_s=0.004, samples=20_000, worker_start_s=1)
+    context = context_for(world, start_method=method, persistent_workers=False, num_workers=4)
+
+    profile(context)
+
+    timed = [one for one in context.runner.requests if isinstance(one, Measure)]
+    assert {one.from_cold for one in timed if one.settings.num_workers} == {is_cold}

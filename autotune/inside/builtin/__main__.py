@@ -1,20 +1,24 @@
 """The fork server: it imports torch once, then forks fresh ranks for each session of trials.
 
 This process never runs user code, a tensor operation or CUDA, so forking it is safe.
+Where ranks must be spawned, it imports nothing for them.
 """
 
 import contextlib
+import multiprocessing
 import sys
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from autotune.core.job import Job
+from autotune.inside.builtin import start_rank
 from autotune.inside.link import connect
 from autotune.wire.messages import Exited, Launch
 
 _ACCELERATOR_NODES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/dri")
 _REAP_INTERVAL_S = 0.1
+_FORKS = sys.platform == "linux"
 
 
 def _preload(job: Job) -> None:
@@ -30,19 +34,19 @@ def _preload(job: Job) -> None:
 
 
 def _start_ranks(launch: Launch) -> list[Any]:
-    from torch.multiprocessing.spawn import start_processes
-
-    from autotune.inside.builtin.loop import run_rank
-
-    method = "fork" if sys.platform == "linux" else "spawn"
-    ranks = Job(**launch.job).ranks_per_node
-    started = start_processes(run_rank, (launch,), ranks, join=False, start_method=method)  # type: ignore[no-untyped-call]
-    return list(started.processes)
+    context: Any = multiprocessing.get_context("fork" if _FORKS else "spawn")
+    local_ranks = range(Job(**launch.job).ranks_per_node)
+    ranks = [context.Process(target=start_rank, args=(rank, launch)) for rank in local_ranks]
+    for process in ranks:
+        process.start()
+    return ranks
 
 
 def main() -> None:
     control = connect(rank=None)
-    _preload(control.recv())
+    job = control.recv()
+    if _FORKS:
+        _preload(job)
     running: list[Any] = []
     while True:
         if control.poll(_REAP_INTERVAL_S):

@@ -4,7 +4,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from types import ModuleType
 from typing import Any
 
@@ -19,7 +19,7 @@ def resolve(spec: str, option: str) -> Any:
     if is_live(spec):
         return live_objects[option.lstrip("-").lower()]
     where, _, name = spec.rpartition(":")
-    if not where or not name:
+    if not where or not name or PureWindowsPath(name).root:  # the colon of a drive letter
         remedy = "Write package.module:object or path/file.py:object."
         raise UsageError(f"{option} '{spec}' does not name an object.", remedy)
     found: Any = _import(where)

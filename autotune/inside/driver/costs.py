@@ -12,7 +12,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from autotune.core.units import MIB
 from autotune.inside import batches, lengths
-from autotune.inside.clocks import queued_s
+from autotune.inside.clocks import CPU_TIME_IS_COARSE, queued_s
 from autotune.inside.driver.driver import Driver
 from autotune.inside.loader.base import empty_dataset
 from autotune.wire.replies import SampleCosts
@@ -91,7 +91,7 @@ class SamplePool:
         kept = batches.copy_to_collate(samples) if len(self._samples) < _POOL_SAMPLES else []
         batch = self._collate(samples if self._loader.collates else samples[0])
         cpu_s = time.thread_time() - cpu_started
-        wall_s = max(cpu_s, _unhindered_s() - started, 1e-9)
+        wall_s = max(0.0 if CPU_TIME_IS_COARSE else cpu_s, _unhindered_s() - started, 1e-9)
         is_listed = self._loader.collates and isinstance(samples, list)
         count = len(samples) if is_listed else batches.leading_size(batch) or 1
         size_bytes, shapes = batches.size_bytes(batch), lengths.shapes(batch)
@@ -118,7 +118,7 @@ class SamplePool:
         return SampleCosts(
             count=first.samples + count,
             wall_s=wall_s,
-            cpu_s=sum(chunk.cpu_s for chunk in later) / count,
+            cpu_s=min(wall_s, sum(chunk.cpu_s for chunk in later) / count),
             spread=math.sqrt(variance) / wall_s,
             first_read_s=max(0.0, first.wall_s - first.samples * wall_s),
             reread_s=self._time_reread(chunks),

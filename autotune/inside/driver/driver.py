@@ -53,6 +53,7 @@ class Driver:
         if script and script.max_batches:  # hold back the last, after which it would not ask again
             self.few_steps = FewSteps(script.max_batches - 1, 2 * script.batches_per_step)
         self.accumulation = 1
+        self.kept_workers_cold_s: float | None = None  # their first batch, while they are kept
         self.last_step_s = 0.0
         self.is_on_ready_batch = False  # and not on the loader's
         self.step_error: BaseException | None = None  # set by the training loop
@@ -68,6 +69,11 @@ class Driver:
     def open(self, settings: Settings) -> None:
         self.loader.open(settings)
         self.accumulation = self.batches_per_step(settings.batch_size)
+
+    def end_kept_workers(self) -> None:
+        if self.kept_workers_cold_s is not None:
+            self.kept_workers_cold_s = None
+            self.loader.close()
 
     def read_here(self, mode: Mode = Mode.PLAIN, unseeded_reads: int = 0) -> None:
         """End any workers, and prepare to read samples in this process."""
@@ -189,7 +195,5 @@ class Driver:
         self.device.synchronize()
 
     def pause(self) -> None:
-        device = self.device
-        self.link.pause(
-            Pause(self.loader.epoch_reads(), device.pinned_bytes(), device.live_bytes())
-        )
+        loader, held = self.loader, (self.device.pinned_bytes(), self.device.live_bytes())
+        self.link.pause(Pause(loader.epoch_reads(), *held, queued_bytes=loader.queued_bytes()))

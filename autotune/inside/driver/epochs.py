@@ -37,7 +37,11 @@ class Epoch:
         driver, loader, request = self._driver, self._loader, self._request
         loader.set_epoch(request.epoch - 1)
         loader.set_notes(loads=bool(request.order.read_s_per_batch), lengths=True)
+        spawn_s, earlier = 0.0, loader.workers.processes
         loader.begin_epoch(request.order, request.mode)
+        if loader.workers.are_spawned and loader.workers.processes is not earlier:
+            loader.workers.wait_until_started()  # which could use up the time that is for reading
+            self._paused_s = spawn_s = self._elapsed_s()
         while item := self._next():
             yield from self._consume(*item)
         driver.synchronize()
@@ -57,6 +61,7 @@ class Epoch:
             last_step_s=driver.last_step_s,
             distinct_samples=loader.distinct_samples,
             doubt=self._doubt,
+            spawn_s=spawn_s,
         )
 
     def _consume(self, batch: Any, samples: int) -> Steps[None]:

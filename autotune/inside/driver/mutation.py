@@ -4,13 +4,17 @@ Seeded reads of a sample can also differ through a generator on the dataset, or 
 read before. Those follow every read. A change to the stored sample follows only its own.
 """
 
+import io
 import multiprocessing
+import pickle
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from autotune.core.error_text import headline
+from autotune.core.units import MIB
 from autotune.inside import batches
 from autotune.inside.driver.culprits import whole_numbers
 from autotune.inside.driver.driver import Driver
@@ -26,6 +30,7 @@ _SCREENED, _CONFIRMED = 24, 4
 # Vary the seed in between: masking in place, say, changes nothing more under the same one.
 _SEEDS = (0, 1, 0, 2, 3, 4, 0)
 _CHILD_WAIT_S = 10.0
+_MAX_COPY_BYTES = 128 * MIB
 
 
 def find_mutation(driver: Driver, request: FindMutation) -> Mutation | None:
@@ -37,8 +42,12 @@ def find_mutation(driver: Driver, request: FindMutation) -> Mutation | None:
     location = definition_of(dataset.__getitem__)
 
     def read(index: int, seed: int) -> Hashes:
-        with seeded(len(_SEEDS) * index + seed):
-            return batches.fingerprint(driver.tracer.read_one(index))
+        return _seeded_read(driver.tracer.read_one, index, seed)
+
+    def read_in_a_copy(index: int, other: int) -> list[Hashes] | None:
+        if "fork" in multiprocessing.get_all_start_methods():
+            return _in_a_copy_of_this_process(read, index, other)
+        return _in_a_copy_of_the_dataset(driver.loader.dataset, index, other)
 
     with one_thread():
         for index in request.indices or indices:
@@ -47,12 +56,18 @@ def find_mutation(driver: Driver, request: FindMutation) -> Mutation | None:
                 return Mutation(index, f"a second read raises {errors[0]}", location)
             if not errors and reads[0] != reads[-1]:
                 others = [one for one in indices if one != index]
-                if not (fields := _fields_that_follow_their_own_reads(read, index, others)):
+                fields = _fields_that_follow_their_own_reads(read, read_in_a_copy, index, others)
+                if not fields:
                     return None
                 return Mutation(index, f"sample{min(fields)} changes", location, frozenset(fields))
             if time.perf_counter() > deadline:
                 break
     return None
+
+
+def _seeded_read(read: Callable[[int], Any], index: int, seed: int) -> Hashes:
+    with seeded(len(_SEEDS) * index + seed):
+        return batches.fingerprint(read(index))
 
 
 def _attempts(read: Callable[[int, int], Hashes], index: int) -> tuple[list[Hashes], list[str]]:
@@ -69,14 +84,17 @@ def _attempts(read: Callable[[int, int], Hashes], index: int) -> tuple[list[Hash
 
 
 def _fields_that_follow_their_own_reads(
-    read: Callable[[int, int], Hashes], first: int, others: Sequence[int]
+    read: Callable[[int, int], Hashes],
+    read_in_a_copy: Callable[[int, int], list[Hashes] | None],
+    first: int,
+    others: Sequence[int],
 ) -> set[str] | None:
-    if not others or "fork" not in multiprocessing.get_all_start_methods():
+    if not others:
         return None
     agreeing: set[str] | None = None
     changing: set[str] = set()
     for index in [first, *others[1:]][:_CONFIRMED]:
-        interleaved = _in_a_copy_of_this_process(read, index, others[0])
+        interleaved = read_in_a_copy(index, others[0])
         try:
             alone = [read(index, seed) for seed in _SEEDS]
         except Exception:
@@ -91,6 +109,24 @@ def _fields_that_follow_their_own_reads(
         if changing and not changing & agreeing:
             return None
     return changing & (agreeing or set())
+
+
+class _SmallBuffer(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > _MAX_COPY_BYTES:
+            raise OverflowError
+        return super().write(data)
+
+
+def _in_a_copy_of_the_dataset(dataset: Any, index: int, other: int) -> list[Hashes] | None:
+    """Do without fork. A large dataset is not copied, as that could be what exhausts memory."""
+    try:
+        with _SmallBuffer() as buffer:
+            pickle.dump(dataset, buffer, pickle.HIGHEST_PROTOCOL)
+            read = partial(_seeded_read, pickle.loads(buffer.getvalue()).__getitem__)
+        return [(read(other, seed), read(index, seed))[1] for seed in _SEEDS]
+    except Exception:
+        return None
 
 
 def _in_a_copy_of_this_process(

@@ -64,6 +64,8 @@ def serve(
 
 
 def _answer(driver: Driver, pool: SamplePool, request: requests.Request[Any]) -> Steps[Any]:
+    if not (isinstance(request, requests.Measure) and request.settings == driver.loader.settings):
+        driver.end_kept_workers()
     match request:
         case requests.TimeSamples():
             return pool.time_samples(request)

@@ -1,6 +1,7 @@
 """Timing a loader and the step together, as in an epoch after the first."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from autotune.inside.batches import shallow_copy
@@ -16,19 +17,31 @@ _HEAD_START = 0.25  # of the time to the first batch
 
 
 def measure(driver: Driver, request: Measure) -> Steps[Timing]:
-    driver.loader.close()
-    driver.device.release_pinned()
-    driver.open(request.settings)
-    driver.loader.set_notes(loads=not request.warm_whole)
-    if not driver.is_warm(request.settings.batch_size):
-        driver.start_peak()
-    cold_s, shutdown_s = None, 0.0
-    if not request.from_cold:
-        cold_s, shutdown_s = yield from _first_epoch(driver, request)
-    driver.loader.set_notes(loads=True)
+    loader, cold_s, shutdown_s = driver.loader, driver.kept_workers_cold_s, 0.0
+    if cold_s is None:
+        loader.close()
+        driver.device.release_pinned()
+        driver.open(request.settings)
+        loader.set_notes(loads=not request.warm_whole)
+        if not driver.is_warm(request.settings.batch_size):
+            driver.start_peak()
+        if not request.from_cold:
+            cold_s, shutdown_s = yield from _first_epoch(driver, request)
+    loader.set_notes(loads=True)
     timing = yield from _Window(driver, request).run(cold_s, shutdown_s)
     driver.pause()
-    driver.loader.close()
+    if request.keeps_workers:
+        driver.kept_workers_cold_s = cold_s
+        loader.stop_epoch()
+        while not timing.complete and loader.next():  # or the next window would wait for these
+            pass
+        return timing
+    if request.from_cold and loader.workers.are_spawned:  # which take long to end too
+        loader.workers.fill_queues()
+        closing_s = driver.now_s()
+        loader.close()
+        return replace(timing, shutdown_s=driver.now_s() - closing_s)
+    loader.close()
     return timing
 
 

@@ -3,6 +3,7 @@
 import faulthandler
 import os
 
+from autotune.inside.hooks.stack_thread import start_stack_thread
 from autotune.wire.heartbeat import NO_INDEX, STACK_SIGNAL, Heartbeat, HeartbeatFile, Phase
 
 
@@ -20,6 +21,8 @@ def start_heartbeat(
         faulthandler.enable(stack_file)
     if STACK_SIGNAL:
         faulthandler.register(STACK_SIGNAL, stack_file, all_threads=not is_guest)
+    else:
+        start_stack_thread(heartbeats.stack_path(pid), stack_file)
     heartbeat = heartbeats.of(worker)
     heartbeat.index, heartbeat.phase, heartbeat.pid = NO_INDEX, Phase.STARTING, pid
     return heartbeat

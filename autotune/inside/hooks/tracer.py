@@ -19,6 +19,7 @@ from torch.utils.data import Subset, _DatasetKind, get_worker_info
 
 from autotune.inside.hooks.heartbeat import start_heartbeat
 from autotune.inside.hooks.sample_files import file_in_error, listed_file
+from autotune.wire.appending import open_to_append, write_whole
 from autotune.wire.frames import describe
 from autotune.wire.heartbeat import NO_INDEX, Heartbeat, HeartbeatFile, Phase
 from autotune.wire.replies import BadSample
@@ -53,8 +54,7 @@ class Tracer:
         self._heartbeat = heartbeats.of(worker)
         self._resting = Phase.WAITING if worker is None else Phase.IDLE
         # Open the notes now: descriptors may have run out by the time there is an error to note.
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
-        self._notes = os.open(heartbeats.notes_path, flags)
+        self._notes = open_to_append(heartbeats.notes_path)
         weakref.finalize(self, os.close, self._notes).atexit = False
         self._in_bulk = _reads_in_bulk(dataset)
         self._batch: Sequence[Any] = ()
@@ -208,7 +208,7 @@ class Tracer:
         self._heartbeat.phase = self._resting
 
     def _note(self, note: object) -> None:
-        os.write(self._notes, pickle.dumps(note))
+        write_whole(self._notes, pickle.dumps(note))
 
 
 @dataclass

@@ -73,7 +73,7 @@ class Loader(ABC):
         self.bypassed_class: str | None = None  # a subclass whose __iter__ trials do not use
         self.workers = Workers(heartbeats)
         self.settings = Settings(None)
-        self.last_wait_s = 0.0
+        self.last_wait_s, self._batch_bytes = 0.0, 0
         self.last_indices: list[Any] = []  # of the batch delivered last, where they are known
         self._open: TorchLoader | None = None
         self._iterator: Iterator[Any] = iter(())
@@ -149,6 +149,7 @@ class Loader(ABC):
         self.close()
         self.settings, self._open = settings, self.copy_with(settings)
         self._sizes_are_readable: bool | None = None
+        self._batch_bytes = 0
         self._heartbeats.instructions.starts = 0
         vars(self._open).update(
             worker_init_fn=WorkerStart(self._heartbeats, self.template.worker_init_fn, tracer),
@@ -203,6 +204,14 @@ class Loader(ABC):
         """Return the reads of this epoch so far, whether or not their batches have arrived."""
         return sum(process.reads for process in self._heartbeats.processes()) - self._reads_before
 
+    def queued_bytes(self) -> int:
+        """Return the size of the batches that workers owe, and of the one in the step."""
+        return (
+            bool(self.workers.processes)
+            * (len(self.workers.owed_batches()) + 1)
+            * self._batch_bytes
+        )
+
     def next(self) -> tuple[Any, int] | None:
         """Return a batch and the number of samples in it, or None at the end of the epoch."""
         self._heartbeat.phase = Phase.WAITING
@@ -214,6 +223,8 @@ class Loader(ABC):
         self._heartbeat.progress += 1
         self._heartbeat.batches += 1
         self.last_indices = []
+        if self._heartbeat.batches.bit_count() == 1:  # at powers of two
+            self._batch_bytes = max(self._batch_bytes, batches.size_bytes(batch))
         return batch, self._samples_in(batch)
 
     def _samples_in(self, batch: Any) -> int:

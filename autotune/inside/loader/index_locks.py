@@ -5,16 +5,13 @@ A dataset that caches each sample on its first read would race for that file.
 
 import contextlib
 import os
-import sys
 import weakref
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
+from autotune.wire.byte_locks import set_lock
 from autotune.wire.heartbeat import Heartbeat, Phase
-
-if sys.platform != "win32":
-    import fcntl
 
 
 class IndexLocks:
@@ -31,13 +28,10 @@ class IndexLocks:
 
     @contextlib.contextmanager
     def holding(self, index: int) -> Iterator[None]:
-        if sys.platform == "win32":
-            yield
-            return
         self._heartbeat.phase = Phase.SYNCING  # so that a hang is blamed on the holder
-        fcntl.lockf(self._file, fcntl.LOCK_EX, 1, index)
+        set_lock(self._file, index, is_held=True)
         self._heartbeat.phase = Phase.READING
         try:
             yield
         finally:
-            fcntl.lockf(self._file, fcntl.LOCK_UN, 1, index)
+            set_lock(self._file, index, is_held=False)

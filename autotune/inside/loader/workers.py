@@ -30,6 +30,16 @@ class Workers:
             self._heartbeats.of(number).pid = process.pid
         return made
 
+    @property
+    def are_spawned(self) -> bool:
+        """Whether each has imported everything again, as under spawn and forkserver."""
+        return any(process._popen.method != "fork" for process in self.processes)
+
+    def wait_until_started(self) -> None:
+        for number, process in enumerate(self.processes):
+            while self._heartbeats.of(number).phase == Phase.STARTING and process.is_alive():
+                time.sleep(_SETTLE_S)
+
     def shut_down(self) -> None:
         if shut_down := getattr(self.iterator, "_shutdown_workers", None):
             shut_down()

@@ -113,6 +113,7 @@ class Sampler:
             return  # pyinstrument counts the time of the last sample into its interval
         cpu_s = time.thread_time() - self._cpu_s
         wait_s = self._asleep_s(wall_s - cpu_s) if wall_s - cpu_s > _NOTABLE_WAIT_S else 0.0
+        wait_s = wall_s - cpu_s if clocks.CPU_TIME_IS_COARSE else wait_s
         with contextlib.suppress(Exception):  # it would be raised in the user's read
             if stack := stack_of(frame.f_back if event == "call" else frame):
                 callee = _callee(stack[-1], event, function)

@@ -85,6 +85,8 @@ class Tally:
             spent = Spent()
             for one in (place, *others):
                 spent.add(self.spent[one])
+            if spent.wait_s < 0:  # a coarse clock has charged it more CPU time than it lasted
+                spent.cpu_s, spent.wait_s = spent.wall_s, 0.0
             cpu_s = max(spent.cpu_s - event_s * spent.events, spent.cpu_s / _MAX_SLOWDOWN)
             ((callee, callee_s),) = spent.by_callee_s.most_common(1)
             is_main = callee and callee_s > _MAIN_CALLEE_SHARE * spent.wall_s

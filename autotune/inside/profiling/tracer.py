@@ -15,6 +15,7 @@ from autotune.inside.loader.thinned import Thinned
 from autotune.inside.loader.trial_tracer import TrialTracer
 from autotune.inside.profiling.sampler import Sampler
 from autotune.inside.profiling.traits import traits_of
+from autotune.wire.appending import append
 from autotune.wire.heartbeat import HeartbeatFile, Mode
 from autotune.wire.loading import Work
 
@@ -71,8 +72,7 @@ class ProfilingTracer(TrialTracer):
         self._is_packed.set()
 
     def _report(self, *reports: object) -> None:
-        with report_path(self._heartbeats).open("ab", buffering=0) as file:
-            file.write(b"".join(map(pickle.dumps, reports)))
+        append(report_path(self._heartbeats), b"".join(map(pickle.dumps, reports)))
 
     def _profiled(self, work: Work, action: Callable[[], Any], samples: int) -> Any:
         if self._mode is not Mode.PROFILED or not self._is_open:

@@ -3,10 +3,13 @@
 import contextlib
 import multiprocessing
 import os
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +27,9 @@ from autotune.inside.real_run.pace import Family
 from autotune.inside.real_run.tracing import GuestStart, GuestTracer
 from autotune.inside.real_run.trainer import Channel, Trainer
 from autotune.inside.real_run.tuned import Role, TunedLoader, current_settings, role_of
+from autotune.wire.appending import append
 from autotune.wire.heartbeat import Phase
-from autotune.wire.real_run import RUN_VARIABLE, LoaderSeen, NotApplied, RunPlan
+from autotune.wire.real_run import RUN_VARIABLE, START_ERRORS_FILE, LoaderSeen, NotApplied, RunPlan
 from autotune.wire.whole_run import LoaderUse
 
 _MAX_FAMILIES = 1024
@@ -40,6 +44,19 @@ def install() -> None:
     around(_BaseDataLoaderIter, "__next__", guest.next)
     if plan.recovers:
         recovery.install()
+    if plan.folder and _is_being_spawned():
+        sys.excepthook = partial(_note_start_error, sys.excepthook, Path(plan.folder))
+
+
+def _is_being_spawned() -> bool:
+    """Whether this is a new process, which is importing the script or receiving the dataset."""
+    return getattr(multiprocessing.current_process(), "_inheriting", False)
+
+
+def _note_start_error(own: Callable[..., Any], folder: Path, *error: Any) -> None:
+    with _quietly:
+        append(folder / START_ERRORS_FILE, "".join(traceback.format_exception(*error)).encode())
+    own(*error)
 
 
 class Guest:
@@ -97,7 +114,7 @@ class Guest:
             channel.trainer.pace.add_wait(channel.family, started_ns)
 
     def _begin_pass(self, loader: TorchLoader, live: Any) -> Channel | None:
-        if not (self._plan.folder and (role := role_of(loader))):
+        if _is_being_spawned() or not (self._plan.folder and (role := role_of(loader))):
             return None
         self._trainer = trainer = self._trainer or Trainer(Path(self._plan.folder))
         for note in self._tuned.read_back(loader, role):

@@ -15,6 +15,7 @@ from torch import distributed
 from autotune.inside.driver.ranks import is_distributed
 from autotune.inside.hooks.heartbeat import start_heartbeat
 from autotune.inside.real_run.pace import Family, Pace
+from autotune.wire.appending import append
 from autotune.wire.heartbeat import NO_INDEX, HeartbeatFile, Phase, ProcessState
 from autotune.wire.real_run import TrainerFiles, WorkerDied
 
@@ -52,8 +53,8 @@ class Trainer:
             self._free.append(heartbeats)
 
     def note(self, note: object) -> None:
-        with contextlib.suppress(OSError), self._files.main.notes_path.open("ab", 0) as notes:
-            notes.write(pickle.dumps(note))
+        with contextlib.suppress(OSError):
+            append(self._files.main.notes_path, pickle.dumps(note))
 
     def _end(self) -> None:
         if os.getpid() == self.pid:

@@ -12,6 +12,7 @@ from autotune.inside.driver.device import Device, open_device, open_script_devic
 from autotune.inside.link import Link
 from autotune.inside.whole_run.epoch_counter import EpochCounter
 from autotune.inside.whole_run.tally import Tally
+from autotune.wire.appending import append
 from autotune.wire.replies import Pause
 from autotune.wire.whole_run import RunScript, ScriptReport
 
@@ -109,5 +110,4 @@ class Progress:
     def note_report(self) -> None:
         """Leave the report so far, since a hang or a crash would prevent the last."""
         if self.reports:
-            with self._link.heartbeats.notes_path.open("ab", buffering=0) as notes:
-                notes.write(pickle.dumps(self.report()))
+            append(self._link.heartbeats.notes_path, pickle.dumps(self.report()))

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from autotune.launch.guard.landlock import forbid_writes
 from autotune.launch.guard.overlay import enter_overlay
+from autotune.launch.system import system
 
 GUARD_FILE = "guard"
 OVERLAY, LANDLOCK, UNGUARDED = "overlay", "landlock", "none"
@@ -32,15 +33,15 @@ def _overlay_works(working_folder: Path, scratch: Path, writable: Sequence[Path]
 
 
 def guard(working_folder: Path, scratch: Path, writable: Sequence[Path]) -> str:
-    if sys.platform != "linux":
+    if not system.can_guard_writes:
         return UNGUARDED
     if _overlay_works(working_folder, scratch, writable):
         enter_overlay(working_folder, scratch, writable)
         return OVERLAY
     # Leave /proc and /dev writable, but not /dev if the user's own files are in it.
-    system = [Path("/proc"), *[Path("/dev")] * (not working_folder.is_relative_to("/dev"))]
+    kernels = [Path("/proc"), *[Path("/dev")] * (not working_folder.is_relative_to("/dev"))]
     try:
-        forbid_writes([scratch, *system, *writable])
+        forbid_writes([scratch, *kernels, *writable])
     except OSError:
         return UNGUARDED
     os.environ["TMPDIR"] = str(scratch)

@@ -5,13 +5,17 @@ import select
 import signal
 import socket
 import subprocess
-import sys
 import time
-from collections.abc import Iterator
 
-_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
-PASSED_ON = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
-ENDING = PASSED_ON[:4]
+from autotune.launch.system import system
+
+
+def _known(*names: str) -> list[int]:
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
+
+
+ENDING = _known("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGBREAK")
+PASSED_ON = [*ENDING, *_known("SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")]
 _SPREAD_S = 0.05  # for a scheduler that signals a job's processes one by one
 
 
@@ -32,7 +36,7 @@ class Signals:
                 signal.signal(number, lambda *_: None)
         if hasattr(signal, "SIGCHLD"):
             signal.signal(signal.SIGCHLD, lambda *_: None)
-        self._decoy = _start_decoy()
+        self._decoy = _start_decoy() if system.can_signal_one_process else None
 
     def wait(self, max_s: float) -> list[int]:
         """Return the signals that have come, once there are any or a child has ended."""
@@ -40,7 +44,7 @@ class Signals:
         return [n for n in self._received.recv(256) if n in PASSED_ON] if is_ready else []
 
     def came_to_us_alone(self) -> bool:
-        if sys.platform == "win32":  # the console tells every process
+        if not system.can_signal_one_process:
             return False
         time.sleep(_SPREAD_S)
         if not (decoy := self._decoy):
@@ -65,29 +69,3 @@ def _start_decoy() -> "subprocess.Popen[bytes] | None":
     with contextlib.suppress(OSError):
         return subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
     return None
-
-
-@contextlib.contextmanager
-def held_back() -> Iterator[None]:
-    """A process that is forked meanwhile gets none, and so cannot report one as ours."""
-    if sys.platform == "win32":
-        yield
-        return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def exit_as(status: int) -> int:
-    """Die of the signal that killed the command, so that the shell sees the same. Or return."""
-    if status < 0 and sys.platform != "win32":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
-            signal.signal(-status, signal.SIG_DFL)
-        signal.raise_signal(-status)
-        return 128 - status  # as process 1, which ignores it
-    return status

@@ -1,22 +1,23 @@
 """Running the command. This process only waits, so that the watcher's death changes nothing."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import shutil
-import signal
 import subprocess
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from autotune.core.errors import UsageError
 from autotune.launch.real_run import signals
 from autotune.launch.real_run.watched import ENDING, STOPPING, WatchedCommand, remove_shm_files
 from autotune.launch.script_launcher import hook_variables
+from autotune.launch.system import system
 from autotune.wire.real_run import RUN_VARIABLE, RunPlan
 
 # Watches until the command has ended, and returns the workers that were lost.
@@ -44,12 +45,12 @@ def run_watched(
     received = signals.Signals()
     try:
         child = _start(command, env)
-        ours, theirs = multiprocessing.Pipe()
-        watcher = None
-        with contextlib.suppress(OSError), theirs, signals.held_back():
-            if plan.folder:
-                watcher = _start_watcher(watching, child.pid, theirs, ours, folder, tell)
-        return _wait(child, received, ours, watcher)
+        pipe, finish_watching = multiprocessing.Pipe()[0], None  # nobody listens to this one
+        with contextlib.suppress(OSError):
+            if plan.folder:  # it ends with the command, and so ignores signals
+                watch = partial(_watch, watching, child.pid, folder, tell)
+                pipe, finish_watching = system.start_beside(watch, signals.PASSED_ON)
+        return _wait(child, received, pipe, finish_watching)
     finally:
         received.close()
         if plan.folder:
@@ -58,7 +59,7 @@ def run_watched(
 
 def _start(command: list[str], env: Mapping[str, str]) -> "subprocess.Popen[bytes]":
     try:
-        return subprocess.Popen(command, env=env, close_fds=False)
+        return subprocess.Popen(system.located(command), env=env, close_fds=False)
     except OSError as error:
         remedy = "Put the whole command after --, as in: -- python train.py"
         raise UsageError(f"Cannot start '{command[0]}': {error.strerror}.", remedy) from None
@@ -68,7 +69,7 @@ def _wait(
     child: "subprocess.Popen[bytes]",
     received: signals.Signals,
     pipe: Connection,
-    watcher: BaseProcess | None,
+    finish_watching: Callable[[float], None] | None,
 ) -> int:
     while child.poll() is None:
         numbers = received.wait(1.0)
@@ -79,39 +80,21 @@ def _wait(
             child.send_signal(number)
     with contextlib.suppress(OSError):
         pipe.send(child.returncode)
-    if watcher:
-        watcher.join(_FINISHING_S)
-        watcher.kill()
+    if finish_watching:
+        finish_watching(_FINISHING_S)
     with contextlib.suppress(EOFError, OSError):
         if pipe.poll() and pipe.recv() == STOPPING:
             return STOPPED_STATUS
     return child.returncode
 
 
-def _start_watcher(*arguments: object) -> BaseProcess:
-    method = "fork" if "fork" in multiprocessing.get_all_start_methods() else "spawn"
-    watcher = multiprocessing.get_context(method).Process(target=_watch, args=arguments)  # type: ignore[attr-defined]
-    watcher.start()
-    return watcher  # type: ignore[no-any-return]
-
-
 def _watch(
-    watching: Watching,
-    pid: int,
-    parent: Connection,
-    parents_end: Connection,
-    folder: Path,
-    tell: Callable[[str], None],
+    watching: Watching, pid: int, folder: Path, tell: Callable[[str], None], parent: Connection
 ) -> None:
-    parents_end.close()
-    signal.set_wakeup_fd(-1)
-    for number in signals.PASSED_ON:  # it ends with the command
-        signal.signal(number, signal.SIG_IGN)
-    if hasattr(os, "setsid"):
-        os.setsid()
     command = WatchedCommand(pid, parent)
     try:
         remove_shm_files(watching(command, folder) + command.ended_pids)
+        gc.collect()  # to unmap the heartbeats, since Windows deletes no file that is mapped
         shutil.rmtree(folder, ignore_errors=True)
     except Exception as error:
         tell(f"The watcher has failed, and the run goes on without it: {error!r}")

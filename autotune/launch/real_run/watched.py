@@ -6,8 +6,9 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-from autotune.monitor import procfs
 from autotune.monitor.processes import descendants, named_shm_files
+from autotune.monitor.system import system
+from autotune.monitor.system.portable import UNREADABLE
 
 STOPPING, ENDING = "stopping", "ending"  # the messages that are not an exit status
 _ENDING_S, _GRACE_S = 120.0, 5.0
@@ -22,14 +23,14 @@ class WatchedCommand:
         self.status: int | None = None
         self._has_parent, self._ending_until = True, 0.0
         self._process: psutil.Process | None = None
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(*UNREADABLE):
             self._process = psutil.Process(pid)
         self.ended_pids: list[int] = []
 
     def is_running(self, wait_s: float) -> bool:
         if not self._has_parent:
             time.sleep(wait_s)
-            return procfs.is_running(self.pid)
+            return system.is_running(self.pid)
         try:
             while self.status is None and self._parent.poll(wait_s):
                 if (message := self._parent.recv()) == ENDING:
@@ -46,7 +47,7 @@ class WatchedCommand:
 
     def end_worker(self, pid: int) -> None:
         for process in descendants(self.pid):
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(*UNREADABLE):
                 if process.pid == pid:
                     process.kill()
 
@@ -57,18 +58,18 @@ class WatchedCommand:
         if not (self._process and self.is_running(0)):
             return
         family = [self._process, *descendants(self.pid)]
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(*UNREADABLE):
             self._process.terminate()
         self.is_running(_GRACE_S)
         for process in (*family, *descendants(self.pid) * (self.status is None)):
             self.ended_pids.append(process.pid)
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(*UNREADABLE):
                 process.kill()
         self.is_running(_GRACE_S)
 
 
 def remove_shm_files(pids: list[int]) -> None:
     """Remove what these processes of ours had in /dev/shm when they were killed."""
-    for path in named_shm_files(pid for pid in pids if not procfs.is_running(pid)):
+    for path in named_shm_files(pid for pid in pids if not system.is_running(pid)):
         with contextlib.suppress(OSError):
             path.unlink()

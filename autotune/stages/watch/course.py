@@ -12,10 +12,10 @@ from autotune.core.usage import Usage
 from autotune.diagnose.circumstances import RESOURCES
 from autotune.diagnose.forecast import forecasts, last_readings
 from autotune.diagnose.slowdown import SlowdownWatch, Training
-from autotune.monitor import procfs
 from autotune.monitor.limits import SHM
 from autotune.monitor.memory import TreeMemory
 from autotune.monitor.real_run import TrainerMonitor
+from autotune.monitor.system import system
 from autotune.stages.watch.log import RunLog
 from autotune.wire.real_run import Counters
 
@@ -41,7 +41,7 @@ class Course:
         self._job, self._log, host = setup.job, log, setup.host
         self._memory = TreeMemory(root_pid, (), host.allowed_bytes)
         self.limits = Limits(host_bytes=host.allowed_bytes, shm_bytes=host.shm_free_bytes)
-        self.timeline, self._peak, self._readings = Timeline(), Usage(), 0
+        self.timeline, self.peak, self._readings = Timeline(), Usage(), 0
         self.epoch = self.samples = self._retired_samples = 0
         self.tuned_samples_per_s: float | None = None
         self._slowdown: SlowdownWatch | None = None
@@ -65,7 +65,7 @@ class Course:
             self._memory.count_libraries()
         self._readings += 1
         usage = self._memory.estimate([one for trainer in trainers for one in trainer.family()])
-        self._peak = self._peak.highest(usage)
+        self.peak = self.peak.highest(usage)
         # The others wait for a rank with a slow loader in their step, so go by that rank.
         counters = max((one.counters for one in trainers), key=lambda one: one.wait_ns)
         self._slowest, self._ranks, self.epoch = _training(counters), counters.ranks, counters.epoch
@@ -87,7 +87,7 @@ class Course:
             self._forecast(self._planned_epochs(counters))
 
     def _read_limits(self, pid: int, usage: Usage) -> None:
-        changes = {"open_files": procfs.descriptor_limit(pid)}
+        changes = {"open_files": system.descriptor_limit(pid)}
         if self.limits.shm_bytes:  # others share it
             changes["shm_bytes"] = usage.shm_bytes + shutil.disk_usage(SHM).free
         self.limits = self.limits.model_copy(update=changes)
@@ -118,12 +118,10 @@ class Course:
 
     def measured(self) -> Measured:
         """The rate is that of the training alone, over all ranks."""
-        work, peak = self._slowest, self._peak
+        work, peaks = self._slowest, {name: n or None for name, n in self.peak.figures().items()}
         busy_s = work.wait_s + work.step_s
         return Measured(
             samples_per_s=round(self._ranks * work.samples_per_s, 1) if work.step_s else None,
             data_wait_share=round(work.wait_s / busy_s, 3) if work.step_s else None,
-            peak_host_bytes=peak.host_bytes or None,
-            peak_shm_bytes=peak.shm_bytes or None,
-            peak_open_files=peak.files or None,
+            **peaks,
         )

@@ -13,9 +13,9 @@ from autotune.core.units import counted, format_duration
 from autotune.diagnose import stalls
 from autotune.diagnose.circumstances import Circumstances
 from autotune.diagnose.crashes import diagnose
-from autotune.monitor import procfs
 from autotune.monitor.failing_rank import is_bystander
 from autotune.monitor.real_run import ChannelMonitor, TrainerMonitor
+from autotune.monitor.system import system
 from autotune.stages.watch.log import RunLog
 from autotune.wire.heartbeat import Phase
 from autotune.wire.real_run import GaveUp, Replaced, WorkerDied
@@ -153,7 +153,8 @@ class Incidents:
         if not (is_explained or is_swept or self._command.is_being_ended()):
             when = replace(self._when(trainer, process.loader), epoch=epoch or None)
             why_not = self._why_not(trainer, process.loader, can_recover)
-            self._raise(trainer, self._explain(called_exit or death, when), why_not)
+            errors = trainer.files.start_errors() if process.phase is Phase.STARTING else ""
+            self._raise(trainer, self._explain(called_exit or death, when, errors), why_not)
 
     def look_at(self, trainer: TrainerMonitor, channel: ChannelMonitor) -> None:
         told = channel.file.instructions
@@ -166,6 +167,9 @@ class Incidents:
         if seen and told.is_closing and told.can_recover and seen.process.worker is not None:
             self._command.end_worker(seen.process.pid)  # it owes nothing
             channel.forget_stall()
+        elif seen and seen.state == "blocked on its output":  # new workers would block too
+            finding = self._explain(seen, self._when(trainer, told.loader))
+            self._log.add(finding.but(severity="warning"), self._pause_key(trainer))
         elif seen and seen.process.pid not in self.ended_pids:
             workers = [one.pid for one in channel.processes()[1:] if one.pid]
             can_recover = bool(told.can_recover and workers and not told.is_closing)
@@ -218,7 +222,9 @@ class Incidents:
             if is_in_step:
                 pause = replace(pause, process=replace(pause.process, phase=Phase.STEPPING))
             finding = self._explain(pause, self._when(trainer))
-            if pause.state == "deadlocked" or (is_in_step and pause.state == "blocked"):
+            if pause.state == "blocked on its output":  # one key ends it, so never stop the run
+                self._log.add(finding.but(severity="warning"), key)
+            elif pause.state == "deadlocked" or (is_in_step and pause.state == "blocked"):
                 self._add_pause(finding, key)
             elif trainer.is_overdue and pause.frames and trainer.counters.batches:
                 message = f"{finding.message} No loader is to blame, and it may only be slow."
@@ -237,7 +243,7 @@ class Incidents:
     def trainer_has_gone(self, trainer: TrainerMonitor) -> None:
         """Explain it if it was killed or crashed. An exception explains itself."""
         command, is_first = self._command, not self._has_lost_a_trainer
-        status = procfs.zombie_status(trainer.pid)
+        status = system.zombie_status(trainer.pid)
         if trainer.pid == command.pid:
             command.is_running(1.0)
             status = command.status
@@ -250,9 +256,8 @@ class Incidents:
         if trainer.counters.has_ended or self.must_stop or command.is_being_ended():
             return
         death = trainer.own_death(_SIGKILL if status is None and trainer.has_met_oom else status)
-        is_violent = (death.status or 0) < 0 and death.status != -signal.SIGTERM
         is_mid_read = death.process.loading and is_first
-        if is_violent or is_mid_read or (death.frames and status is None):
+        if death.is_violent or is_mid_read or (death.frames and status is None):
             in_loader = death.process.phase is not Phase.BETWEEN
             when = self._when(trainer, death.process.loader if in_loader else None)
             self._log.add(self._explain(death, when))
@@ -260,7 +265,7 @@ class Incidents:
 
 def _may_be_the_restart(symptom: Stall | Death) -> bool:
     """A worker's first read may just as well be of a bad sample."""
-    if isinstance(symptom, Death) or symptom.state == "stopped":
+    if isinstance(symptom, Death) or symptom.state in ("stopped", "blocked on its output"):
         return False
     return symptom.process.index is None or symptom.state == "deadlocked"
 

@@ -13,11 +13,10 @@ from autotune.core.record import Record, Status, WatchedRun
 from autotune.core.usage import Usage
 from autotune.diagnose import applying
 from autotune.diagnose.limits import over_limits
-from autotune.monitor import procfs
-from autotune.monitor.limits import missing_guards
 from autotune.monitor.processes import tree_pids
 from autotune.monitor.real_run import TrainerMonitor
 from autotune.monitor.stalls import Timeouts
+from autotune.monitor.system import system
 from autotune.stages.watch.course import Course
 from autotune.stages.watch.incidents import Command, Incidents, OnStall
 from autotune.stages.watch.log import RunLog, Teller
@@ -104,7 +103,7 @@ class Watcher:
 
     def _poll(self, was_suspended: bool) -> None:
         self._find_trainers()
-        running = {key: one for key, one in self._trainers.items() if procfs.is_running(one.pid)}
+        running = {key: one for key, one in self._trainers.items() if system.is_running(one.pid)}
         gone = {key: one for key, one in self._trainers.items() if key not in running}
         for trainer in (*gone.values(), *running.values()):
             self._read_notes(trainer)
@@ -113,10 +112,11 @@ class Watcher:
                 self._incidents.trainer_has_gone(trainer)
                 self._course.retire(trainer)
                 for path in trainer.files.paths():
-                    path.unlink(missing_ok=True)
+                    with contextlib.suppress(OSError):  # Windows keeps a file that is mapped
+                        path.unlink()
         self._trainers = running
         active = [one for one in running.values() if not one.counters.has_ended]
-        if was_suspended or any(procfs.is_stopped(one.pid) for one in active):
+        if was_suspended or any(system.is_stopped(one.pid) for one in active):
             for trainer in active:
                 trainer.forget_stalls()
             return
@@ -133,7 +133,7 @@ class Watcher:
         new = TrainerFiles.listed(folder) - self._trainers.keys() - self._strangers
         ours = tree_pids(self._command.pid) if new else []
         for rank, pid in sorted(new):
-            if pid not in ours and procfs.is_running(pid):  # as under srun, or in a container
+            if pid not in ours and system.is_running(pid):  # as under srun, or in a container
                 self._strangers.add((rank, pid))
                 self._log.note("A trainer is not watched: it is no descendant of the command.")
                 self._has_missed = True
@@ -184,11 +184,12 @@ class Watcher:
         watch, course, findings = self._watch, self._course, self._log.findings
         exit_status = None if is_running else self._command.status
         status: Status = "ok" if is_running or exit_status == 0 else "inconclusive"
-        applied, skipped = self._applied, [*missing_guards(), "device memory"]
+        applied = self._applied
+        skipped = [*system.missing_guards(), *course.peak.not_checked(), "device memory"]
         if not self._has_watched:
             skipped = ["everything: no torch DataLoader has been seen in use"]
         if watch.setup.job.max_memory and not errors_in(findings):
-            peak = Usage(host_bytes=course.measured().peak_host_bytes or 0)
+            peak = Usage(host_bytes=course.peak.host_bytes)
             findings = [*findings, *over_limits(peak, watch.setup)]
         return Record(
             command="run",

@@ -1,0 +1,57 @@
+"""Workers that are not forked, and so import everything again."""
+
+import json
+import sys
+
+import pytest
+from running import ON_WINDOWS, ROOT, Run, dltune, write_config
+
+pytestmark = pytest.mark.slow
+UNGUARDED = [sys.executable, ROOT / "tests" / "scripts" / "cases" / "no_main_guard.py"]
+NO_GUARD = ["--no-write-guard"] * ON_WINDOWS
+COUNTING = """
+import os, time, torch
+
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 256
+
+    def __getitem__(self, index):
+        time.sleep(0.004)
+        return torch.zeros(4), index % 10
+
+    def __setstate__(self, state):
+        open(f"worker-{os.getpid()}", "w").close()
+
+    def __getstate__(self):
+        return True
+"""
+
+
+def test_reruns_start_no_workers(tmp_path):
+    (tmp_path / "counting.py").write_text(COUNTING)
+    options = ["--batch-size", 8, "--num-workers", 1, "--prefetch-factor", 2]
+    options += ["--start-method", "spawn", "--json"]
+
+    result = dltune(tmp_path, "profile", "counting:Rows", *options)
+
+    rates = [one for one in result.record["trials"] if one["dataloader"]["num_workers"]]
+    assert result.status == 0 and sum(bool(one.get("samples_per_s")) for one in rates) == 3, result
+    assert len(list(tmp_path.glob("worker-*"))) <= 3  # to measure, to profile and to rehearse
+
+
+def test_profile_says_that_the_main_guard_is_missing(tmp_path):
+    options = ["--num-workers", 1, "--start-method", "spawn", "--json", *NO_GUARD]
+
+    result = dltune(tmp_path, "profile", *options, "--", *UNGUARDED)
+
+    assert result.status == 1 and "__main__" in result.errors[0]["remedy"], result
+
+
+def test_run_says_that_the_main_guard_is_missing(tmp_path):
+    write_config(tmp_path, None, num_workers=1, multiprocessing_context="spawn")
+
+    result = Run(tmp_path, "run", "--", *UNGUARDED).finish(15)
+
+    (finding,) = json.loads((tmp_path / "dltune.run.json").read_text())["findings"]
+    assert result.status and "__main__" in finding["remedy"], result
