@@ -182,7 +182,7 @@ def _over_memory(over: OverMemory, when: Circumstances) -> Finding:
 def _not_picklable(error: str, evidence: str, rank: int, when: Circumstances) -> Finding:
     message = f"Workers could not be started with a copy of the dataset: {error}."
     remedy = PICKLE_REMEDY
-    if re.search("is not under `?if __name__|bootstrapping phase", evidence):
+    if re.search("is not under if __name__|_check_not_importing_main", evidence):
         message = "Spawned workers import the script, and so each would run the training again."
         remedy = 'Put the training under `if __name__ == "__main__":`.'
     return when.finding("not-picklable", message, remedy, rank)
