@@ -122,7 +122,7 @@ def bottleneck(record: Record) -> str | None:
         return f"the model, so the loader needs no more work; this is {share}{busy}"
     if measured.never_waits and not record.hotspots:
         text = "the model, which never waits for data, so the loader needs no more work"
-        return f"{text}. On one ready batch it reached {format_rate(ceiling)} samples/s"
+        return f"{text}. Its ceiling, on one ready batch, is {format_rate(ceiling)} samples/s"
     limit = "the CPUs, which loading takes from the step" if measured.never_waits else "data"
     return f"{limit}; this is {share}{busy}"
 
