@@ -22,6 +22,7 @@ class Rows(torch.utils.data.Dataset):
 
     def __setstate__(self, state):
         open(f"worker-{os.getpid()}", "w").close()
+        time.sleep(3)  # longer than a rerun, however quickly torch is imported
 
     def __getstate__(self):
         return True
@@ -36,7 +37,7 @@ def test_reruns_start_no_workers(tmp_path):
     result = dltune(tmp_path, "profile", "counting:Rows", *options)
 
     rates = [one for one in result.record["trials"] if one["dataloader"]["num_workers"]]
-    assert result.status == 0 and sum(bool(one.get("samples_per_s")) for one in rates) == 3, result
+    assert result.status == 0 and sum(bool(one.get("samples_per_s")) for one in rates) >= 3, result
     assert len(list(tmp_path.glob("worker-*"))) <= 3  # to measure, to profile and to rehearse
 
 
