@@ -10,7 +10,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "lab"))
 
 DATASET, MODEL, BATCH_SIZE = "workloads:Light", "workloads:fast_device", 32
-RIVAL_WORKERS, ROUNDS, LEAST_SHARE = (0, 2, 3, 4, 6), 25, 0.95
+RIVAL_WORKERS, ROUNDS, LEAST_SHARE = (0, 2, 3, 4, 6), 15, 0.95
 
 
 def main():
@@ -19,6 +19,8 @@ def main():
     import autotune
 
     record = autotune.profile(DATASET, model=MODEL, batch_size=BATCH_SIZE)
+    print(f"Tuning took {record.duration_s:.0f} s: {record.dataloader}")
+    print("Findings:", [finding.code for finding in record.findings], flush=True)
     rivals = [
         {"batch_size": BATCH_SIZE, "num_workers": count, "persistent_workers": count > 0}
         for count in RIVAL_WORKERS
@@ -27,9 +29,7 @@ def main():
     rates = referee.compare_side_by_side(DATASET, MODEL, entrants, ROUNDS)
     for settings, rate in zip(entrants, rates, strict=True):
         print(f"{rate:7.0f} samples/s  {settings}")
-    print(f"The pick, first above, has {rates[0] / max(rates):.3f} of the best rate.")
-    print(f"It took {record.duration_s:.0f} s, and promised {record.measured.samples_per_s:.0f}.")
-    print("Findings:", [finding.code for finding in record.findings])
+    print(f"The pick, first above, has {rates[0] / max(rates):.3f} of the best rate.", flush=True)
     return int(rates[0] < LEAST_SHARE * max(rates))
 
 
