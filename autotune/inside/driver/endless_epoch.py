@@ -5,7 +5,6 @@ The process exits inside ``next()``. What the script does between epochs is left
 
 from __future__ import annotations
 
-import multiprocessing
 import os
 import pickle
 import time
@@ -33,7 +32,7 @@ from autotune.inside.driver.unfed_steps import UnfedSteps
 from autotune.inside.handles import script_handles
 from autotune.inside.hooks.discovery import Discovery, Identity
 from autotune.inside.hooks.large_opens import announce_large_opens
-from autotune.inside.hooks.patches import install_hooks, new_iterator
+from autotune.inside.hooks.patches import install_hooks, is_being_spawned, new_iterator
 from autotune.inside.hooks.settings import TorchLoader, settings_of
 from autotune.inside.loader.base import END, Iterate, copy_with, only_groups_indices
 from autotune.inside.loader.endless import keep_generators_open, never_ends
@@ -54,10 +53,6 @@ def install() -> None:
     launch: Launch = pickle.loads(Path(os.environ[LAUNCH_VARIABLE]).read_bytes())
     announce_large_opens(launch.folder)
     install_hooks(EndlessEpoch(launch))
-
-
-def _is_imported_by_a_child() -> bool:
-    return getattr(multiprocessing.current_process(), "_inheriting", False)
 
 
 class EndlessEpoch:
@@ -86,7 +81,7 @@ class EndlessEpoch:
         return max(length, _PRETENDED_BATCHES) if pretends else length
 
     def backward(self, tensors: Any) -> None:
-        if _is_imported_by_a_child():
+        if is_being_spawned():
             raise RuntimeError(
                 f"each one runs the training again, as it is not under {_MAIN_GUARD}"
             )
@@ -102,7 +97,7 @@ class EndlessEpoch:
 
     def iterate(self, own: Iterate, loader: TorchLoader) -> Iterator[Any]:
         # A loader of ours, one inside the dataset, or one that a spawned worker's import reads.
-        if self._is_serving or get_worker_info() or _is_imported_by_a_child():
+        if self._is_serving or get_worker_info() or is_being_spawned():
             return own(loader)
         batches, identity = _Batches(self.next, loader), self._discovery.identity(loader)
         batches.identity, batches.own_iter = identity, own

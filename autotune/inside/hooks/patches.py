@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import multiprocessing
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -79,3 +80,8 @@ def install_hooks(hooks: Hooks) -> None:
     around(DataLoader, "_get_iterator", get_iterator)
     DataLoader.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment,method-assign]
     around(torch.autograd, "backward", backward)
+
+
+def is_being_spawned() -> bool:
+    """Whether this is a new process, which is importing the script or receiving the dataset."""
+    return getattr(multiprocessing.current_process(), "_inheriting", False)

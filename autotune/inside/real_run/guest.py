@@ -18,7 +18,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from autotune.inside.hooks.marks import draws
-from autotune.inside.hooks.patches import around, install_hooks
+from autotune.inside.hooks.patches import around, install_hooks, is_being_spawned
 from autotune.inside.hooks.settings import TorchLoader, length_of
 from autotune.inside.loader.base import Iterate
 from autotune.inside.loader.workers import with_workers
@@ -44,13 +44,8 @@ def install() -> None:
     around(_BaseDataLoaderIter, "__next__", guest.next)
     if plan.recovers:
         recovery.install()
-    if plan.folder and _is_being_spawned():
+    if plan.folder and is_being_spawned():
         sys.excepthook = partial(_note_start_error, sys.excepthook, Path(plan.folder))
-
-
-def _is_being_spawned() -> bool:
-    """Whether this is a new process, which is importing the script or receiving the dataset."""
-    return getattr(multiprocessing.current_process(), "_inheriting", False)
 
 
 def _note_start_error(own: Callable[..., Any], folder: Path, *error: Any) -> None:
@@ -114,7 +109,7 @@ class Guest:
             channel.trainer.pace.add_wait(channel.family, started_ns)
 
     def _begin_pass(self, loader: TorchLoader, live: Any) -> Channel | None:
-        if _is_being_spawned() or not (self._plan.folder and (role := role_of(loader))):
+        if is_being_spawned() or not (self._plan.folder and (role := role_of(loader))):
             return None
         self._trainer = trainer = self._trainer or Trainer(Path(self._plan.folder))
         for note in self._tuned.read_back(loader, role):
