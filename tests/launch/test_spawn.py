@@ -33,10 +33,8 @@ def test_reruns_start_no_workers(tmp_path):
     (tmp_path / "counting.py").write_text(COUNTING)
     options = ["--batch-size", 8, "--num-workers", 1, "--prefetch-factor", 2]
     options += ["--start-method", "spawn", "--json"]
-    # A new worker's thread pools spin for a moment, which may earn a trial with thread caps.
-    no_pools = dict.fromkeys(["OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"], "1")
 
-    result = dltune(tmp_path, "profile", "counting:Rows", *options, env=no_pools)
+    result = dltune(tmp_path, "profile", "counting:Rows", *options)
 
     rates = [one for one in result.record["trials"] if one["dataloader"]["num_workers"]]
     assert result.status == 0 and sum(bool(one.get("samples_per_s")) for one in rates) >= 3, result

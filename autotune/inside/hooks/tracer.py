@@ -4,6 +4,7 @@ The dataset is wrapped inside torch's fetcher, not outside the loader, so that
 ``get_worker_info().dataset`` stays the user's own object.
 """
 
+import contextlib
 import os
 import pickle
 import threading
@@ -12,6 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -227,7 +229,8 @@ class _CountingFetcher:
 
     def __init__(self, fetcher: Any, heartbeat: Heartbeat) -> None:
         self._fetcher, self._heartbeat = fetcher, heartbeat
-        self._has_pool = False
+        # A spawned worker has pools that it may never use, so wait until one has worked.
+        self._has_pool, self._ticks_at_start = False, _native_cpu_ticks()
         heartbeat.batches = 0
 
     def __getattr__(self, name: str) -> Any:
@@ -240,18 +243,22 @@ class _CountingFetcher:
         self._heartbeat.batches += 1
         is_check_due = self._heartbeat.batches.bit_count() == 1  # at powers of two
         if is_check_due and not self._has_pool:
-            self._has_pool = _native_thread_count() > 0
+            self._has_pool = _native_cpu_ticks() > self._ticks_at_start
         self._heartbeat.own_cpu_ns += own_ns
         if self._has_pool:
             self._heartbeat.pool_cpu_ns += max(0, process_ns - own_ns)
         return batch
 
 
-def _native_thread_count() -> int:
-    try:
-        return len(os.listdir("/proc/self/task")) - threading.active_count()  # noqa: PTH208
-    except OSError:
-        return 0
+def _native_cpu_ticks() -> int:
+    """Return the CPU time of the threads that are not Python's, or 0 where /proc does not tell."""
+    ticks, pythons = 0, {str(thread.native_id) for thread in threading.enumerate()}
+    for task in Path("/proc/self/task").glob("*"):
+        if task.name not in pythons:
+            with contextlib.suppress(OSError):  # it has ended
+                after_name = (task / "stat").read_bytes().rpartition(b")")[2].split()
+                ticks += sum(map(int, after_name[11:13]))  # utime and stime
+    return ticks
 
 
 @dataclass(frozen=True)
