@@ -119,6 +119,7 @@ class Trials:
             by_rank[0],
             restart_share=restart_share,
             start_s=start_s,
+            kept_workers=request.keeps_workers,
             samples_per_s=sum(one.samples_per_s for one in by_rank),
             wait_share=max(one.wait_share for one in by_rank),
             starved_share=min(1.0, sum(one.starved_share for one in by_rank)),

@@ -33,6 +33,7 @@ class Measurement:
     restart_share: float = 0.0  # of an epoch, that restarting persistent workers would add
     start_s: float = 0.0  # of its workers, where that was timed
     pool_cpu_share: float = 0.0
+    kept_workers: bool = False  # alive, for a rerun
     is_whole_epoch: bool = False
     is_pruned: bool = False  # cut short for being far slower than the best
     device_utilization: float | None = None

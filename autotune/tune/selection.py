@@ -112,9 +112,8 @@ class Standings:
         """Yield the last settings again, if that is quicker than spawning for a rerun later."""
         for last in self._measured[-1:]:
             settings, runs = last.settings, self.runs.get(last.settings, [])
-            is_kept = settings.persistent_workers and not self._space.model.forks(settings)
             is_due = 0 < len(runs) < _MAX_RUNS and not (last.is_pruned or self.is_out(settings))
-            if is_kept and is_due and last.steady_s < last.start_s:
+            if last.kept_workers and is_due and last.steady_s < last.start_s:
                 yield settings
 
     def _entrants(self) -> Iterator[Settings]:

@@ -134,3 +134,26 @@ def test_a_short_run_gets_few_spawned_workers(epochs, most):
     model = replace(BIG_MACHINE, cpus=2, epoch_samples=20_000, default_start_method="spawn")
     space = replace(SPACE, model=model, job=Job(epochs=epochs), limits=Limits())
     assert max(settings.num_workers for settings in space.candidates()) == most
+
+
+SPAWNING = replace(BIG_MACHINE, cpus=4, default_start_method="spawn")
+
+
+def test_the_time_to_spawn_is_learnt_from_a_trial_and_grows_once_the_cpus_are_full():
+    model = SPAWNING.with_start(with_workers(8), 40.0)
+
+    starts_s = [model.start_s(with_workers(count)) for count in (2, 4, 8, 16)]
+
+    assert starts_s == pytest.approx([20, 20, 40, 80], rel=0.01)
+    assert SPAWNING.with_start(with_workers(8, multiprocessing_context="fork"), 40.0) == SPAWNING
+
+
+def test_the_memory_of_a_spawned_worker_is_learnt_from_a_trial_and_not_charged_to_forked_ones():
+    space = replace(SPACE, model=SPAWNING)
+
+    model = space.with_worker_cost(with_workers(2), 6 * GIB).model
+
+    queued_bytes = model.shm_bytes(with_workers(8))
+    forked = with_workers(8, multiprocessing_context="fork")
+    assert model.host_bytes(with_workers(8)) - queued_bytes == pytest.approx(24 * GIB, rel=0.01)
+    assert model.host_bytes(forked) == SPAWNING.host_bytes(forked)
