@@ -140,9 +140,14 @@ class _Check:
             self._findings.append(estimates.noisy(estimates.pooled(measured), is_disturbed))
         capped = threads.capped(settings, workload.has_step and workload.device.kind == "cpu")
         if pools_are_busy and capped != settings:
-            under_cap = estimates.pooled([measure(capped)])
-            free = estimates.pooled(measured)
-            self._findings.append(threads.oversubscription(free, under_cap, capped))
+            under_cap = [measure(capped)]
+            while True:
+                rates = estimates.pooled(measured), estimates.pooled(under_cap)
+                if len(under_cap) == _MAX_MEASUREMENTS or not threads.is_undecided(*rates):
+                    break
+                measured.append(measure(settings))
+                under_cap.append(measure(capped))
+            self._findings.append(threads.oversubscription(*rates, capped))
 
 
 def _recorded(measured: Measured) -> Estimate:

@@ -7,7 +7,7 @@ from autotune.tune.estimates import Estimate, Measurement, is_slower
 from autotune.wire.settings import Settings
 
 _BUSY_POOL_SHARE = 0.15
-_WORTHWHILE_LOSS = 0.05
+_WORTHWHILE_LOSS, _TELLING_LOSS = 0.05, 0.2
 _CROWDED_STEP_SHARE = 0.2  # of the time, that steps take beyond what they do alone
 
 
@@ -38,6 +38,12 @@ def with_one_step_thread(settings: Settings) -> Settings:
 def is_no_slower(free: Measurement, under_cap: Measurement) -> bool:
     """Whether a cap cost nothing. A crowded step is too erratic for a gain to be provable."""
     return under_cap.samples_per_s >= (1 - _WORTHWHILE_LOSS) * free.samples_per_s
+
+
+def is_undecided(free: Estimate, under_cap: Estimate) -> bool:
+    """Whether a cap's gain is large but within the noise. Crowded pools are erratic."""
+    is_promising = free.samples_per_s < (1 - _TELLING_LOSS) * under_cap.samples_per_s
+    return is_promising and not is_slower(free, under_cap, _WORTHWHILE_LOSS)
 
 
 def oversubscription(free: Estimate, under_cap: Estimate, settings: Settings) -> Finding | None:

@@ -84,6 +84,16 @@ def test_a_warning_fails_only_under_strict(strict, exit_code):
     assert (found(record), record.exit_code) == ([("oversubscription", "warning")], exit_code)
 
 
+def test_erratic_thread_pools_are_measured_again_until_the_loss_is_sure():
+    def trials_and_findings(batch_spread):
+        world = World(thread_pool_slowdown=2.0, batch_spread=batch_spread, cpu_s=0.008, seed=1)
+        record = check(world, PERSISTENT.but(num_workers=2))
+        return sum(trial.stage == "measure" for trial in record.trials), found(record)
+
+    assert trials_and_findings(0.5) == (4, [("oversubscription", "warning")])
+    assert trials_and_findings(0.05) == (2, [("oversubscription", "warning")])
+
+
 def test_a_full_device_is_a_warning():
     assert found(check(World(device_capacity=34), PERSISTENT)) == [("device-memory", "warning")]
 
