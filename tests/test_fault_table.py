@@ -8,6 +8,7 @@ give a real case of each finding code and of each way that a process can end.
 import sys
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import pytest
 from running import (
     FEW_DESCRIPTORS,
@@ -247,6 +248,10 @@ NOT_ON_WINDOWS = {
 NOT_UNDER_WINE = {"RareHugeSample": "Wine keeps no peak of the commit charge"}
 
 
+def numpy_blas():
+    return np.show_config("dicts")["Build Dependencies"]["blas"]["name"]
+
+
 def under(start_method, row):
     """Return the row as it is where workers start like this, or skip it."""
     names = row.name.split("-")
@@ -255,6 +260,8 @@ def under(start_method, row):
         pytest.skip(reasons[name])
     if "OpenMPAfterFork" in names and start_method != "fork":
         pytest.skip("the fault is fork's own, and its threads may earn a warning")
+    if "BlasOversubscription" in names and "openblas" not in numpy_blas():
+        pytest.skip("torch caps MKL's pool in workers by itself")
     if row.prefix and ON_WINDOWS:
         pytest.skip("Windows has no /dev/shm, and no limit on descriptors")
     if start_method == "fork" and sys.version_info < (3, 14):

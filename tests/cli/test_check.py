@@ -122,10 +122,12 @@ def test_a_faint_leak_in_the_step_is_made_plain_by_a_replay(tmp_path, model):
     # Keep the step's buffers off the heap, where their fragments would add to the leak by chance.
     env = {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": "16384"}
 
-    (finding,) = dltune(tmp_path, "check", "--json", env=env).errors
+    result = dltune(tmp_path, "check", "--json", env=env)
 
+    (finding,) = result.errors
     assert finding["code"] == "growth" and "in the trainer" in finding["message"]
-    assert 350 < finding["epoch"] < 550
+    room_mib = 2048 - result.record["measured"]["peak_host_bytes"] / 2**20
+    assert finding["epoch"] == pytest.approx(room_mib / 3, rel=0.2)  # it leaks 3 MiB in each
 
 
 def test_full_lists_every_bad_sample(tmp_path):

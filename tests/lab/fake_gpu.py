@@ -120,7 +120,7 @@ class OnDevice(torch.Tensor):
         stream.wait()
         return super().item()
 
-    def pin_memory(self):
+    def pin_memory(self, device=None):
         raise RuntimeError(
             "cannot pin 'torch.cuda.FloatTensor' only dense CPU tensors can be pinned"
         )
