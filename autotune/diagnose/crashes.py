@@ -8,7 +8,7 @@ from autotune.core import error_text
 from autotune.core.answers import Answer
 from autotune.core.error_text import exhausted_resource, headline, uncaught_errors
 from autotune.core.finding import Code, Finding, Origin
-from autotune.core.job import Job
+from autotune.core.job import Job, is_live
 from autotune.core.symptoms import FIRST_WINDOWS_ERROR, Death, OverMemory, Stall
 from autotune.core.units import counted, format_size
 from autotune.diagnose.circumstances import (
@@ -25,10 +25,6 @@ from autotune.wire.frames import format_stack
 from autotune.wire.heartbeat import Phase
 from autotune.wire.replies import BadSample, NonFinite, RankError
 
-PICKLE_REMEDY = (
-    "Replace lambdas and local functions by module-level ones, and open files and connections "
-    "inside the worker."
-)
 _NO_ROOM = "The optimizer's state does not fit beside the weights, so no batch size will help."
 _STATE_REMEDY = f"{_NO_ROOM} Use --optimizer sgd, a smaller model, or FSDP in script mode."
 _SCRIPT_STATE_REMEDY = f"{_NO_ROOM} Use a leaner optimizer, a smaller model, or shard it (FSDP)."
@@ -179,19 +175,36 @@ def _over_memory(over: OverMemory, when: Circumstances) -> Finding:
     return when.finding("host-memory", message, RESOURCES["host-memory"][1], rank, **known)
 
 
+def pickle_remedy(job: Job, problem: str) -> str:
+    if is_live(job.target) and "__main__" in problem:
+        return "Move the classes that the notebook defines into a module, or use no workers."
+    return (
+        "Replace lambdas and local functions by module-level ones, and open files and connections "
+        "inside the worker."
+    )
+
+
 def _not_picklable(error: str, evidence: str, rank: int, when: Circumstances) -> Finding:
     message = f"Workers could not be started with a copy of the dataset: {error}."
-    remedy = PICKLE_REMEDY
+    remedy = pickle_remedy(when.setup.job, error)
     if re.search("is not under if __name__|_check_not_importing_main", evidence):
         message = "Spawned workers import the script, and so each would run the training again."
         remedy = 'Put the training under `if __name__ == "__main__":`.'
     return when.finding("not-picklable", message, remedy, rank)
 
 
+def failed_fork_server(errors: str, rank: int, when: Circumstances) -> Finding | None:
+    """From Python 3.14 it imports the script. If that fails, the trainer only loses a socket."""
+    if "import_main_path" not in errors:
+        return None
+    return _not_picklable(headline(errors), errors, rank, when)
+
+
 def _loader_error(failed: RankError, output: str, open_files: int, when: Circumstances) -> Finding:
     text, frames, rank = failed.raised.text, failed.raised.frames, failed.rank
     error, limit = headline(text), when.setup.host.open_files
-    evidence = f"{text}\n{uncaught_errors(output)}"
+    errors = uncaught_errors(output)
+    evidence = f"{text}\n{errors}"
     if resource := exhausted_resource(evidence):
         return when.exhausted(resource, error, rank)
     if when.has_workers and limit and open_files > _NEARLY_ALL_FILES * limit:
@@ -199,6 +212,8 @@ def _loader_error(failed: RankError, output: str, open_files: int, when: Circums
         return when.exhausted("open-files", detail, rank)
     if when.has_workers and not when.forks and error_text.is_pickling_error(evidence):
         return _not_picklable(error, evidence, rank, when)
+    if finding := failed_fork_server(errors, rank, when):
+        return finding
     if "exited unexpectedly" in text or "is killed by signal" in text:
         message, remedy = f"A worker died: {error}.", "Look for a crash or an outside kill."
         stack = output.strip()[-1500:] or None

@@ -9,7 +9,7 @@ from autotune.core.finding import Finding, Origin, errors_in
 from autotune.core.job import is_live
 from autotune.diagnose import wrong_data
 from autotune.diagnose.circumstances import Circumstances
-from autotune.diagnose.crashes import PICKLE_REMEDY, bad_sample
+from autotune.diagnose.crashes import bad_sample, pickle_remedy
 from autotune.diagnose.growth import POINTS_FOR_A_TREND
 from autotune.diagnose.stalls import uneven_streams
 from autotune.diagnose.stragglers import straggler
@@ -163,7 +163,7 @@ class Rehearsal:
             severity="error" if must_pickle else "info",
             message="Workers cannot start under spawn or forkserver, the defaults on Windows, "
             f"macOS and Python 3.14, because of {problem.rstrip('.')}.",
-            remedy=PICKLE_REMEDY,
+            remedy=pickle_remedy(self._job, problem),
         )
         if must_pickle:
             raise TrialFailed(finding)

@@ -1,6 +1,7 @@
 """Workers that are not forked, and so import everything again."""
 
 import json
+import multiprocessing
 import sys
 
 import pytest
@@ -9,6 +10,7 @@ from running import ON_WINDOWS, ROOT, Run, dltune, write_config
 pytestmark = pytest.mark.slow
 UNGUARDED = [sys.executable, ROOT / "tests" / "scripts" / "cases" / "no_main_guard.py"]
 NO_GUARD = ["--no-write-guard"] * ON_WINDOWS
+UNFORKED = [method for method in multiprocessing.get_all_start_methods() if method != "fork"]
 COUNTING = """
 import os, time, torch
 
@@ -41,18 +43,48 @@ def test_reruns_start_no_workers(tmp_path):
     assert len(list(tmp_path.glob("worker-*"))) <= 3  # to measure, to profile and to rehearse
 
 
-def test_profile_says_that_the_main_guard_is_missing(tmp_path):
-    options = ["--num-workers", 1, "--start-method", "spawn", "--json", *NO_GUARD]
+@pytest.mark.parametrize("method", UNFORKED)
+def test_profile_says_that_the_main_guard_is_missing(tmp_path, method):
+    options = ["--num-workers", 1, "--start-method", method, "--json", *NO_GUARD]
 
     result = dltune(tmp_path, "profile", *options, "--", *UNGUARDED)
 
     assert result.status == 1 and "__main__" in result.errors[0]["remedy"], result
 
 
-def test_run_says_that_the_main_guard_is_missing(tmp_path):
-    write_config(tmp_path, None, num_workers=1, multiprocessing_context="spawn")
+@pytest.mark.parametrize("method", UNFORKED)
+def test_run_says_that_the_main_guard_is_missing(tmp_path, method):
+    write_config(tmp_path, None, num_workers=1, multiprocessing_context=method)
 
     result = Run(tmp_path, "run", "--", *UNGUARDED).finish(15)
 
     (finding,) = json.loads((tmp_path / "dltune.run.json").read_text())["findings"]
     assert result.status and "__main__" in finding["remedy"], result
+
+
+STREAM = """
+import time, torch
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        for index in range(256):
+            time.sleep(0.004)
+            yield torch.zeros(4), index % 10
+"""
+
+
+@pytest.mark.skipif(ON_WINDOWS, reason="it takes minutes under Wine")
+@pytest.mark.parametrize(("target", "ranks"), [("Stream", 1), ("Rows", 2)])
+def test_kept_workers_give_the_rate_of_new_ones(tmp_path, target, ranks):
+    slow_start = COUNTING[COUNTING.index("    def __setstate__") :]
+    (tmp_path / "counting.py").write_text(f"{COUNTING}{STREAM}\n{slow_start}")
+    options = ["--batch-size", 8, "--num-workers", 1, "--prefetch-factor", 2, "--json"]
+    options += ["--start-method", "spawn", "--persistent-workers", "--nproc-per-node", ranks]
+
+    result = dltune(tmp_path, "profile", f"counting:{target}", *options)
+
+    rates = [one["samples_per_s"] for one in result.record["trials"] if one.get("samples_per_s")]
+    assert result.status == 0 and len(rates) >= 2, result
+    # Batches that were queued between the runs would beat what the sleeps allow.
+    assert max(rates) < 1.1 * ranks / 0.004
+    assert len(list(tmp_path.glob("worker-*"))) <= 3 * ranks

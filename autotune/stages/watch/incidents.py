@@ -12,7 +12,7 @@ from autotune.core.symptoms import Death, Stall
 from autotune.core.units import counted, format_duration
 from autotune.diagnose import stalls
 from autotune.diagnose.circumstances import Circumstances
-from autotune.diagnose.crashes import diagnose
+from autotune.diagnose.crashes import diagnose, failed_fork_server
 from autotune.monitor.failing_rank import is_bystander
 from autotune.monitor.real_run import ChannelMonitor, TrainerMonitor
 from autotune.monitor.system import system
@@ -253,6 +253,9 @@ class Incidents:
             self._exits.clear()
             finding = self._explain(note, self._when(trainer, note.loader))
             self._raise(trainer, finding, "the trainer has ended")
+        errors = trainer.files.start_errors()
+        if unstarted := failed_fork_server(errors, trainer.file.rank, self._when(trainer)):
+            self._log.add(unstarted, "fork server")
         if trainer.counters.has_ended or self.must_stop or command.is_being_ended():
             return
         death = trainer.own_death(_SIGKILL if status is None and trainer.has_met_oom else status)
