@@ -30,13 +30,16 @@ class Net(torch.nn.Linear):
 squares, net = Squares(), Net(4, 2)
 weights = net.weight.detach().clone()
 """,
-    "record = autotune.profile(squares, model=net, batch_size=8, num_workers=1, epochs=2); record",
+    "options = dict(model=net, batch_size=8, num_workers=1, epochs=2)",
+    "record = autotune.profile(squares, start_method='fork', **options); record",
     "print(squares.reads, net.weight.grad, torch.equal(net.weight, weights), record.status)",
     """
-loader = DataLoader(Squares(broken=77), 16, num_workers=1, persistent_workers=True)
+workers = dict(num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+loader = DataLoader(Squares(broken=77), 16, **workers)
 next(iter(loader))
 autotune.check(target=loader, model=net)
 """,
+    "print(autotune.profile(squares, start_method='spawn', **options).findings[0].remedy)",
 ]
 
 
@@ -47,7 +50,7 @@ def test_a_notebook_tunes_live_objects_and_leaves_them_as_they_were(tmp_path, mo
 
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=600, startup_timeout=300)
 
-    _, tuned, untouched, checked = (cell.outputs[-1:] for cell in notebook.cells)
+    *_, tuned, untouched, checked, spawned = (cell.outputs[-1:] for cell in notebook.cells)
     assert "dataset = squares" in tuned[0].data["text/plain"]
     assert "num_workers" in tuned[0].data["text/html"]
     assert untouched[0].text == "0 None True ok\n"
@@ -56,6 +59,7 @@ def test_a_notebook_tunes_live_objects_and_leaves_them_as_they_were(tmp_path, mo
         "sample 77" in shown["text/plain"] and "assert index != self.broken" in shown["text/plain"]
     )
     assert "&lt;b&gt;spoilt" in shown["text/html"]
+    assert "into a module" in spawned[0].text
 
 
 def test_a_file_for_live_objects_says_how_to_check_it(tmp_path):

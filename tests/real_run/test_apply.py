@@ -69,10 +69,11 @@ import torch
 from torch.utils.data import DataLoader
 loaders = [DataLoader(torch.ones(64, 1), 8, shuffle=True) for _ in range(3)]
 weight = torch.ones(1, requires_grad=True)
-print([len(one) for one in loaders])
-for epoch in range(int(__import__("sys").argv[1])):
-    for batch in loaders[1]:
-        (batch * weight).sum().backward()
+if __name__ == "__main__":
+    print([len(one) for one in loaders])
+    for epoch in range(int(__import__("sys").argv[1])):
+        for batch in loaders[1]:
+            (batch * weight).sum().backward()
 """)
     tune(tmp_path, sys.executable, "twins.py", 100_000)
 
