@@ -44,6 +44,7 @@ Launcher = TargetLauncher | ScriptLauncher
 _POLL_S = 0.12
 _EXIT_S = 1.0  # for the user's atexit handlers
 _REPORT_S = 1.0  # for a rank to report what it has seen
+_WORKER_CHECK_S = 5.0  # how often torch looks for dead workers, if no signal tells it
 
 
 class Session:
@@ -188,12 +189,19 @@ class Session:
     def _symptom(self) -> Symptom | None:
         symptom = self.monitor.symptom()
         if isinstance(symptom, Death) and symptom.status is None:
-            # Wait for the exit status: the trainer has collected it, and is about to report it.
-            connection = self._connections.get(symptom.process.rank)
-            if connection and wait([connection], _REPORT_S):
-                message = self._receive(symptom.process.rank)
-                return message if isinstance(message, Symptom) else symptom
+            return self._with_status(symptom)
         return symptom
+
+    def _with_status(self, death: Death) -> Symptom:
+        """Wait for the trainer to report the exit status, which it or a fork server collected."""
+        rank, deadline = death.process.rank, time.monotonic() + _WORKER_CHECK_S + _REPORT_S
+        while rank in self._connections and time.monotonic() < deadline:
+            if wait([self._connections[rank]], _POLL_S):
+                message = self._receive(rank)
+                return message if isinstance(message, Symptom) else death
+            if self.monitor.memory.over_limit(self.monitor.processes()):
+                break
+        return death
 
     def _answer(self, replies: list[Any], symptom: Symptom | None) -> Answer[Any]:
         monitor = self.monitor

@@ -88,3 +88,13 @@ def test_kept_workers_give_the_rate_of_new_ones(tmp_path, target, ranks):
     # Batches that were queued between the runs would beat what the sleeps allow.
     assert max(rates) < 1.1 * ranks / 0.004
     assert len(list(tmp_path.glob("worker-*"))) <= 3 * ranks
+
+
+@pytest.mark.skipif("forkserver" not in UNFORKED, reason="there is no fork server")
+def test_a_death_has_its_signal_although_the_fork_server_collects_it(tmp_path):
+    context = {"multiprocessing_context": "forkserver"}
+    write_config(tmp_path, "variations:SegfaultAfterLoggedError", **context)
+
+    (finding,) = dltune(tmp_path, "check", "--json").errors
+
+    assert "SIGSEGV" in finding["message"] and finding["index"] == 400
