@@ -2,8 +2,10 @@
 
 import multiprocessing
 
+import pytest
+import torch
 from running import dltune, write_config
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from autotune.inside.loader.wrap import wrap
 from autotune.wire.heartbeat import HeartbeatFile
@@ -38,6 +40,35 @@ def test_batches_that_overtake_each_other_are_counted_by_their_own_size(tmp_path
 
     assert [(len(batch), samples) for batch, samples in delivered] == [(4, 4), (4, 4), (1, 1)]
     assert not is_third_ready
+
+
+class Shares(IterableDataset):
+    def __init__(self, size):
+        self.size = size
+
+    def __iter__(self):
+        info = get_worker_info()
+        return (torch.zeros(3) for _ in range(info.id, self.size, info.num_workers))
+
+
+def time_first(samples):
+    return torch.stack(samples, dim=1)
+
+
+@pytest.mark.parametrize(
+    ("size", "collate", "counts"),
+    [(9, None, [5, 4]), (18, None, [8, 8, 1, 1]), (16, time_first, [8, 8])],
+)
+def test_a_stream_that_fills_no_batch_is_counted_by_what_it_gives(tmp_path, size, collate, counts):
+    own = DataLoader(Shares(size), batch_size=8, num_workers=2, collate_fn=collate)
+    loader = wrap(own, HeartbeatFile(tmp_path, 0))
+    loader.open(loader.own_settings())
+
+    loader.begin_timed_epoch(0, 0, None)
+    delivered = [samples for _, samples in iter(loader.next, None)]
+    loader.close()
+
+    assert delivered == counts
 
 
 def test_slow_batches_are_thinned_and_only_real_reads_count_as_coverage(tmp_path):

@@ -230,5 +230,8 @@ class Loader(ABC):
     def _samples_in(self, batch: Any) -> int:
         apparent, batch_size = batches.leading_size(batch), self.settings.batch_size
         if self._sizes_are_readable is None:  # a collate may put time first, or pack samples
-            self._sizes_are_readable = not batch_size or apparent == batch_size
+            # The first batch is short if no worker's share of a stream fills one.
+            most = max(self.workers.reads(), default=0)
+            expected = {batch_size, min(batch_size or 0, most)}
+            self._sizes_are_readable = not batch_size or apparent in expected
         return (apparent if self._sizes_are_readable else batch_size) or 1
