@@ -82,6 +82,10 @@ def reports_repeats(record):
     return "repeated-randomness" in [finding["code"] for finding in record["findings"]]
 
 
+def has_no_repeats_to_hide(record):
+    return no_workers(record) or reports_repeats(record)
+
+
 def drops_last(record):
     return record["dataloader"]["drop_last"] and "last batch" in record["reasons"]["drop_last"]
 
@@ -272,12 +276,23 @@ def under(start_method, row):
     row = replace(
         row, job=job, loader={"multiprocessing_context": job["start_method"]} | row.loader
     )
-    if row.says == "in epoch 1" and start_method != "fork":  # it depends on torch's size
-        row = replace(row, says="for each sample")
-    for name in UNFORKED.keys() & names if start_method != "fork" else ():
-        pick = no_workers if UNFORKED[name] else anything
-        row = Row(row.target, UNFORKED[name], pick, loader=row.loader, job=job)
-    return row
+    return row if start_method == "fork" else unforked(row)
+
+
+def unforked(row):
+    names = row.name.split("-")
+    for name in UNFORKED.keys() & names:
+        # Without workers the counter goes wrong, and a job may ask for some.
+        needs_workers = name == "SharedFileAndCounter" or "num_workers" in row.job
+        pick = (None if needs_workers else no_workers) if UNFORKED[name] else anything
+        codes = UNFORKED[name] + MUTATED * (name == "SharedFileAndCounter")
+        return Row(row.target, codes, pick, loader=row.loader, job=row.job)
+    if row.says == "in epoch 1":  # it depends on torch's size
+        return replace(row, says="for each sample")
+    # Workers that take seconds to start may not be worth having.
+    if row.pick is reports_repeats:
+        return replace(row, pick=has_no_repeats_to_hide)
+    return replace(row, pick=not_persistent) if "StaleEpoch" in names else row
 
 
 def rows_for(command):
