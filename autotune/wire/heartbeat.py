@@ -30,7 +30,7 @@ class Phase(IntEnum):
     WAITING = 4  # the trainer, for a batch
     WARMING = 5  # a step that may compile or pick kernels
     STEPPING = 6
-    SYNCING = 7  # waiting for the other ranks to agree
+    SYNCING = 7  # waiting for the other ranks to agree, or for a worker to end
     BETWEEN = 8  # a script's own work between steps, such as validation or saving
     UNKNOWN = 9  # of a process without a heartbeat
 

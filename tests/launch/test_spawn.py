@@ -98,3 +98,28 @@ def test_a_death_has_its_signal_although_the_fork_server_collects_it(tmp_path):
     (finding,) = dltune(tmp_path, "check", "--json").errors
 
     assert "SIGSEGV" in finding["message"] and finding["index"] == 400
+
+
+SLOW_TO_END = """
+import threading, time, torch
+
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        if torch.utils.data.get_worker_info() and index == 0:
+            threading.Thread(target=time.sleep, args=[4], daemon=False).start()
+        return torch.full((4,), float(index)), index % 10
+"""
+
+
+def test_a_worker_that_is_slow_to_end_is_no_hang(tmp_path):
+    (tmp_path / "ending.py").write_text(SLOW_TO_END)
+    job = {"hang_timeout": "2s", "epochs": 2}
+    write_config(tmp_path, "ending:Rows", job, num_workers=1, multiprocessing_context="spawn")
+
+    result = dltune(tmp_path, "check", "--json")
+
+    assert (result.status, result.findings()) == (0, []), result
+    assert result.record["coverage"]["samples_compared"]

@@ -1,10 +1,12 @@
 """The worker processes of an open loader, seen through their heartbeats."""
 
 import time
+import weakref
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
-from autotune.wire.heartbeat import HeartbeatFile, Phase
+from autotune.wire.heartbeat import Heartbeat, HeartbeatFile, Phase
 
 _SETTLE_S = 0.012  # long enough for an idle worker to pick up a waiting request
 
@@ -13,6 +15,16 @@ def with_workers(iterator: Any) -> Any:
     """Return the iterator of torch's that has the workers, or None. PyG wraps it once more."""
     parts = (iterator, *getattr(iterator, "__dict__", {}).values())
     return next((one for one in parts if hasattr(one, "_workers")), None)
+
+
+def _join(reference: Callable[[], Any], trainer: Heartbeat, timeout: float | None = None) -> None:
+    """Torch gives each worker 5 s to end, and spawned ones may need them. That is no hang."""
+    process, phase = reference(), trainer.phase
+    trainer.phase = phase if timeout is None else Phase.SYNCING
+    try:
+        type(process).join(process, timeout)
+    finally:
+        trainer.phase = phase
 
 
 class Workers:
@@ -28,6 +40,8 @@ class Workers:
         self.processes = list(getattr(self.iterator, "_workers", ()))
         for number, process in enumerate(self.processes):  # one may hang before it reports itself
             self._heartbeats.of(number).pid = process.pid
+            # A cycle would keep the process's descriptors open.
+            process.join = partial(_join, weakref.ref(process), self._heartbeats.of(None))
         return made
 
     @property
