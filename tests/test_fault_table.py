@@ -289,6 +289,8 @@ def unforked(row):
         return Row(row.target, codes, pick, loader=row.loader, job=row.job)
     if row.says == "in epoch 1":  # it depends on torch's size
         return replace(row, says="for each sample")
+    if "BlasOversubscription" in names:  # or starting the workers would be most of an epoch
+        return replace(row, loader=row.loader | PERSISTENT)
     # Workers that take seconds to start may not be worth having.
     if row.pick is reports_repeats:
         return replace(row, pick=has_no_repeats_to_hide)
