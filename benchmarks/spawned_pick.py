@@ -1,7 +1,7 @@
 """Judge a pick where every process takes seconds to start, as under Wine.
 
 It tunes `workloads:Light`, and has the referee run the pick and its rivals in turns.
-It exits 1 if the pick has under 0.95 of the best rate.
+It exits 1 if the pick has under 0.95 of the best rate, or this healthy dataset gets a finding.
 """
 
 import sys
@@ -20,7 +20,8 @@ def main():
 
     record = autotune.profile(DATASET, model=MODEL, batch_size=BATCH_SIZE)
     print(f"Tuning took {record.duration_s:.0f} s: {record.dataloader}")
-    print("Findings:", [finding.code for finding in record.findings], flush=True)
+    false = [one for one in record.findings if one.severity != "info" and one.code != "noisy"]
+    print("False findings:", [finding.message for finding in false], flush=True)
     rivals = [
         {"batch_size": BATCH_SIZE, "num_workers": count, "persistent_workers": count > 0}
         for count in RIVAL_WORKERS
@@ -30,7 +31,7 @@ def main():
     for settings, rate in zip(entrants, rates, strict=True):
         print(f"{rate:7.0f} samples/s  {settings}")
     print(f"The pick, first above, has {rates[0] / max(rates):.3f} of the best rate.", flush=True)
-    return int(rates[0] < LEAST_SHARE * max(rates))
+    return int(bool(false) or rates[0] < LEAST_SHARE * max(rates))
 
 
 if __name__ == "__main__":

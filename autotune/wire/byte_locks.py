@@ -1,20 +1,24 @@
 """Locks on single bytes of a file, which the system frees if their holder dies."""
 
-import errno
-import os
 import sys
 import time
 
 if sys.platform == "win32":
     import msvcrt
 
+    from autotune.wire.kernel32 import call
+
+    _ERROR_LOCK_VIOLATION = 33
+
     def set_lock(file: int, position: int, is_held: bool) -> None:
-        os.lseek(file, position % 2**31, os.SEEK_SET)
-        while True:  # LK_LOCK would try only once a second, and give up after ten
+        """Not by msvcrt.locking, which under Wine fails with whatever errno was set last."""
+        byte = (msvcrt.get_osfhandle(file), position % 2**31, 0, 1, 0)
+        while True:
             try:
-                return msvcrt.locking(file, msvcrt.LK_NBLCK if is_held else msvcrt.LK_UNLCK, 1)
+                call("LockFile" if is_held else "UnlockFile", *byte)
+                return
             except OSError as error:
-                if not (is_held and error.errno in (errno.EACCES, 0)):  # Wine sets none
+                if not (is_held and error.winerror == _ERROR_LOCK_VIOLATION):
                     raise
                 time.sleep(0.001)
 else:

@@ -16,10 +16,12 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "GetCurrentProcess": (_HANDLE,),
     "GetExitCodeProcess": (_BOOL, _HANDLE, _POINTER),
     "GlobalMemoryStatusEx": (_BOOL, _POINTER),
+    "LockFile": (_BOOL, _HANDLE, _NUMBER, _NUMBER, _NUMBER, _NUMBER),
     "OpenJobObjectW": (_HANDLE, _NUMBER, _BOOL, _TEXT),
     "OpenProcess": (_HANDLE, _NUMBER, _BOOL, _NUMBER),
     "QueryInformationJobObject": (_BOOL, _HANDLE, _NUMBER, _POINTER, _NUMBER, _POINTER),
     "SetInformationJobObject": (_BOOL, _HANDLE, _NUMBER, _POINTER, _NUMBER),
+    "UnlockFile": (_BOOL, _HANDLE, _NUMBER, _NUMBER, _NUMBER, _NUMBER),
 }
 
 if sys.platform == "win32":

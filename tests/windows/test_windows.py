@@ -24,9 +24,11 @@ class Rows:
         return index
 """
 NOTING = """
-import pathlib, sys
+import contextlib, os, pathlib, sys
 from autotune.wire.appending import append
 for _ in range(2000):
+    with contextlib.suppress(OSError):  # leaves an errno behind
+        os.open("missing", os.O_RDONLY)
     append(pathlib.Path("notes"), sys.argv[1].encode() * 50 + b" ")
 """
 
