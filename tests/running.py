@@ -64,9 +64,10 @@ class Run:
             require(prefix)
         self.token = uuid.uuid4().hex
         inherited = {k: v for k, v in os.environ.items() if k != "GITHUB_STEP_SUMMARY"}
+        paths = filter(None, [LAB, ROOT, os.environ.get("PYTHONPATH")])
         ours = {
             TOKEN: self.token,
-            "PYTHONPATH": f"{LAB}{os.pathsep}{ROOT}",
+            "PYTHONPATH": os.pathsep.join(map(str, paths)),
             "XDG_CACHE_HOME": str(folder / "cache"),
         }
         self.process = subprocess.Popen(
