@@ -5,8 +5,9 @@ import multiprocessing
 import pytest
 import torch
 from running import dltune, write_config
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, _DatasetKind, get_worker_info
 
+from autotune.inside.hooks.tracer import Tracer
 from autotune.inside.loader.wrap import wrap
 from autotune.wire.heartbeat import HeartbeatFile
 
@@ -43,12 +44,12 @@ def test_batches_that_overtake_each_other_are_counted_by_their_own_size(tmp_path
 
 
 class Shares(IterableDataset):
-    def __init__(self, size):
-        self.size = size
+    def __init__(self, sizes):
+        self.sizes = sizes
 
     def __iter__(self):
         info = get_worker_info()
-        return (torch.zeros(3) for _ in range(info.id, self.size, info.num_workers))
+        return (torch.zeros(3) for _ in range(self.sizes[info.id if info else 0]))
 
 
 def time_first(samples):
@@ -56,19 +57,37 @@ def time_first(samples):
 
 
 @pytest.mark.parametrize(
-    ("size", "collate", "counts"),
-    [(9, None, [5, 4]), (18, None, [8, 8, 1, 1]), (16, time_first, [8, 8])],
+    ("shares", "collate", "counts"),
+    [
+        ([5, 4], None, [5, 4]),
+        ([2, 9], None, [2, 8, 1]),
+        ([9, 9], None, [8, 8, 1, 1]),
+        ([8, 8], time_first, [8, 8]),
+    ],
 )
-def test_a_stream_that_fills_no_batch_is_counted_by_what_it_gives(tmp_path, size, collate, counts):
-    own = DataLoader(Shares(size), batch_size=8, num_workers=2, collate_fn=collate)
+def test_a_short_first_batch_is_counted_by_what_it_holds(tmp_path, shares, collate, counts):
+    own = DataLoader(Shares(shares), batch_size=8, num_workers=2, collate_fn=collate)
     loader = wrap(own, HeartbeatFile(tmp_path, 0))
     loader.open(loader.own_settings())
 
     loader.begin_timed_epoch(0, 0, None)
+    loader.workers.fill_queues()
     delivered = [samples for _, samples in iter(loader.next, None)]
     loader.close()
 
     assert delivered == counts
+
+
+def test_a_stream_that_is_shorter_than_a_batch_is_counted_without_workers(tmp_path, monkeypatch):
+    monkeypatch.setattr(_DatasetKind, "create_fetcher", _DatasetKind.create_fetcher)  # to undo
+    heartbeats, stream = HeartbeatFile(tmp_path, 0), Shares([5])
+    loader = wrap(DataLoader(stream, batch_size=8), heartbeats)
+    Tracer(heartbeats, None, stream)
+    loader.open(loader.own_settings())
+
+    loader.begin_timed_epoch(0, 0, None)
+
+    assert loader.next()[1] == 5
 
 
 def test_slow_batches_are_thinned_and_only_real_reads_count_as_coverage(tmp_path):

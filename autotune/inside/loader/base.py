@@ -230,8 +230,10 @@ class Loader(ABC):
     def _samples_in(self, batch: Any) -> int:
         apparent, batch_size = batches.leading_size(batch), self.settings.batch_size
         if self._sizes_are_readable is None:  # a collate may put time first, or pack samples
-            # The first batch is short if no worker's share of a stream fills one.
-            most = max(self.workers.reads(), default=0)
-            expected = {batch_size, min(batch_size or 0, most)}
+            # The first batch is short if it is a reader's whole share of a stream.
+            workers = self._heartbeats.processes()[1:]
+            shares = [one.reads for one in workers if one.phase is Phase.IDLE]
+            shares = shares if workers else [self.epoch_reads()]
+            expected = {batch_size, *(n for n in shares if 0 < n < (batch_size or 0))}
             self._sizes_are_readable = not batch_size or apparent in expected
         return (apparent if self._sizes_are_readable else batch_size) or 1
