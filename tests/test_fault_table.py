@@ -103,6 +103,7 @@ class Row:
     job: dict = field(default_factory=dict)
     prefix: tuple = ()
     quick: tuple = ()
+    is_stopped_by: tuple = ()  # what else profile may meet first, where it tries other settings
     is_read_whole: bool = True
 
     @property
@@ -285,16 +286,18 @@ def unforked(row):
         # Without workers the counter goes wrong, and a job may ask for some.
         needs_workers = name == "SharedFileAndCounter" or "num_workers" in row.job
         pick = (None if needs_workers else no_workers) if UNFORKED[name] else anything
-        codes = UNFORKED[name] + MUTATED * (name == "SharedFileAndCounter")
-        return Row(row.target, codes, pick, loader=row.loader, job=row.job)
+        other = MUTATED * (name == "SharedFileAndCounter")
+        return Row(
+            row.target, UNFORKED[name], pick, loader=row.loader, job=row.job, is_stopped_by=other
+        )
     if row.says == "in epoch 1":  # it depends on torch's size
         return replace(row, says="for each sample")
     if "BlasOversubscription" in names:  # or starting the workers would be most of an epoch
         return replace(row, loader=row.loader | PERSISTENT)
     # Workers that take seconds to start may not be worth having.
-    if row.pick is reports_repeats:
+    if row.name in ("ClonedGenerator", "ClonedAugmentation"):
         return replace(row, pick=has_no_repeats_to_hide)
-    return replace(row, pick=not_persistent) if "StaleEpoch" in names else row
+    return replace(row, pick=not_persistent) if row.name == "SlowToFeed-StaleEpoch" else row
 
 
 def rows_for(command):
@@ -342,7 +345,7 @@ def test_profile(tmp_path, row, start_method):
     assert result.status == int(row.pick is None), result
     assert (tmp_path / "tuned.yaml").exists() == (row.pick is not None)
     if row.pick is None:
-        assert result.errors[0]["code"] in row.codes, result
+        assert result.errors[0]["code"] in row.codes + row.is_stopped_by, result
         assert_names_the_cause(row, result.errors[0])
         assert (tmp_path / "tuned.failed.json").read_text() == result.stdout
     else:
