@@ -8,7 +8,7 @@ from autotune.core import error_text
 from autotune.core.answers import Answer
 from autotune.core.error_text import exhausted_resource, headline, uncaught_errors
 from autotune.core.finding import Code, Finding, Origin
-from autotune.core.job import Job, is_live
+from autotune.core.job import Job
 from autotune.core.symptoms import FIRST_WINDOWS_ERROR, Death, OverMemory, Stall
 from autotune.core.units import counted, format_size
 from autotune.diagnose.circumstances import (
@@ -21,6 +21,7 @@ from autotune.diagnose.circumstances import (
 )
 from autotune.diagnose.samples import naming_long_sample, non_finite
 from autotune.diagnose.stalls import STALL_REMEDIES, hang, uneven_streams
+from autotune.diagnose.starts import failed_start, not_picklable
 from autotune.wire.frames import format_stack
 from autotune.wire.heartbeat import Phase
 from autotune.wire.replies import BadSample, NonFinite, RankError
@@ -153,7 +154,7 @@ def _death(death: Death, output: str, when: Circumstances) -> Finding:
     if resource := exhausted_resource(f"{what}\n{errors}"):
         return when.exhausted(resource, what, rank, **known)
     if process.phase is Phase.STARTING and is_worker and not when.forks:
-        return _not_picklable(headline(errors) or what, errors, rank, when)
+        return not_picklable(headline(errors) or what, errors, rank, when)
     remedy = "Repair or remove that sample, or fix the code that crashes or exits on it."
     if index is None:
         remedy = "Look for native code that crashes, a call to exit, or an outside kill."
@@ -175,44 +176,16 @@ def _over_memory(over: OverMemory, when: Circumstances) -> Finding:
     return when.finding("host-memory", message, RESOURCES["host-memory"][1], rank, **known)
 
 
-def pickle_remedy(job: Job, problem: str) -> str:
-    if is_live(job.target) and "__main__" in problem:
-        return "Move the classes that the notebook defines into a module, or use no workers."
-    return (
-        "Replace lambdas and local functions by module-level ones, and open files and connections "
-        "inside the worker."
-    )
-
-
-def _not_picklable(error: str, evidence: str, rank: int, when: Circumstances) -> Finding:
-    message = f"Workers could not be started with a copy of the dataset: {error}."
-    remedy = pickle_remedy(when.setup.job, error)
-    if re.search("is not under if __name__|_check_not_importing_main", evidence):
-        message = "Spawned workers import the script, and so each would run the training again."
-        remedy = 'Put the training under `if __name__ == "__main__":`.'
-    return when.finding("not-picklable", message, remedy, rank)
-
-
-def failed_fork_server(errors: str, rank: int, when: Circumstances) -> Finding | None:
-    """From Python 3.14 it imports the script. If that fails, the trainer only loses a socket."""
-    if "import_main_path" not in errors:
-        return None
-    return _not_picklable(headline(errors), errors, rank, when)
-
-
 def _loader_error(failed: RankError, output: str, open_files: int, when: Circumstances) -> Finding:
     text, frames, rank = failed.raised.text, failed.raised.frames, failed.rank
     error, limit = headline(text), when.setup.host.open_files
     errors = uncaught_errors(output)
-    evidence = f"{text}\n{errors}"
-    if resource := exhausted_resource(evidence):
+    if resource := exhausted_resource(f"{text}\n{errors}"):
         return when.exhausted(resource, error, rank)
     if when.has_workers and limit and open_files > _NEARLY_ALL_FILES * limit:
         detail = f"{error}, with {open_files:,} of {limit:,} open in one process"
         return when.exhausted("open-files", detail, rank)
-    if when.has_workers and not when.forks and error_text.is_pickling_error(evidence):
-        return _not_picklable(error, evidence, rank, when)
-    if finding := failed_fork_server(errors, rank, when):
+    if finding := failed_start(failed.raised, errors, rank, when):
         return finding
     if "exited unexpectedly" in text or "is killed by signal" in text:
         message, remedy = f"A worker died: {error}.", "Look for a crash or an outside kill."

@@ -9,9 +9,10 @@ from autotune.core.finding import Finding, Origin, errors_in
 from autotune.core.job import is_live
 from autotune.diagnose import wrong_data
 from autotune.diagnose.circumstances import Circumstances
-from autotune.diagnose.crashes import bad_sample, pickle_remedy
+from autotune.diagnose.crashes import bad_sample
 from autotune.diagnose.growth import POINTS_FOR_A_TREND
 from autotune.diagnose.stalls import uneven_streams
+from autotune.diagnose.starts import pickle_remedy
 from autotune.diagnose.stragglers import straggler
 from autotune.stages.bad_samples import require_sound_setup
 from autotune.stages.context import Context

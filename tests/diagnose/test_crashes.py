@@ -1,8 +1,11 @@
 """From recorded symptoms to findings."""
 
+import errno
+import os
 import signal
 
 import pytest
+from torch.utils.data import DataLoader
 
 from autotune.core.answers import Answer, Setup
 from autotune.core.job import Job
@@ -11,7 +14,7 @@ from autotune.core.units import GIB
 from autotune.core.usage import Host, Usage
 from autotune.diagnose.circumstances import Circumstances
 from autotune.diagnose.crashes import diagnose
-from autotune.wire.frames import Raised
+from autotune.wire.frames import Raised, describe
 from autotune.wire.heartbeat import Phase, ProcessState
 from autotune.wire.replies import DeviceInfo, RankError, Workload
 from autotune.wire.settings import Settings
@@ -110,3 +113,55 @@ def test_error_1455_is_explained(error, is_the_commit_limit, is_starting):
 def test_the_status_with_which_windows_ends_a_process_is_explained(status, code, says):
     finding = diagnosed(Death(ProcessState(0, 1, 2, Phase.READING, 400), status, ()))
     assert (finding.code, finding.index) == (code, 400) and says in finding.message
+
+
+class RefusesToBeCopied(list):
+    def __reduce_ex__(self, protocol):
+        raise NotImplementedError("it holds a connection")
+
+
+class BrokenSampler:
+    def __iter__(self):
+        raise OSError("the index is gone")
+
+
+def refuse_to_fork():
+    raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "code", "remedy"),
+    [
+        ("fork", {}, "worker-death", "limit on processes"),
+        ("spawn", {"dataset": RefusesToBeCopied([1])}, "not-picklable", "inside the worker"),
+        (None, {"sampler": BrokenSampler(), "num_workers": 0}, "sample-error", "the sampler"),
+    ],
+)
+def test_a_worker_that_cannot_start_is_not_blamed_on_the_sampler(
+    monkeypatch, method, options, code, remedy
+):
+    monkeypatch.setattr(os, "fork", refuse_to_fork)
+    options = {"dataset": [1], "num_workers": 1, "multiprocessing_context": method} | options
+    with pytest.raises((OSError, NotImplementedError)) as caught:
+        next(iter(DataLoader(**options)))
+
+    finding = diagnosed(RankError(0, describe(caught.value), Phase.WAITING), method)
+
+    assert finding.code == code and remedy in finding.remedy
+
+
+@pytest.mark.parametrize(
+    ("function", "remedy"),
+    [
+        ("import_main_path", "only once"),
+        ("_fixup_main_from_path", "only once"),
+        ("_main", "lambdas"),
+    ],
+)
+def test_a_script_that_fails_when_workers_import_it_is_named(function, remedy):
+    output = printed("/usr/lib/python3.14/multiprocessing/spawn.py", "FileExistsError: runs")
+    death = Death(ProcessState(0, 1, 2, Phase.STARTING), 1, ())
+
+    finding = diagnosed(death, "spawn", output=output.replace("in f", f"in {function}"))
+
+    assert "FileExistsError: runs" in finding.message and remedy in finding.remedy

@@ -12,7 +12,8 @@ from autotune.core.symptoms import Death, Stall
 from autotune.core.units import counted, format_duration
 from autotune.diagnose import stalls
 from autotune.diagnose.circumstances import Circumstances
-from autotune.diagnose.crashes import diagnose, failed_fork_server
+from autotune.diagnose.crashes import diagnose
+from autotune.diagnose.starts import failed_fork_server
 from autotune.monitor.failing_rank import is_bystander
 from autotune.monitor.real_run import ChannelMonitor, TrainerMonitor
 from autotune.monitor.system import system
