@@ -27,6 +27,7 @@ class TreeMemory:
         self._root_pid, self._helper_pids, self._limit_bytes = root_pid, helper_pids, limit_bytes
         self._library_bytes = 0
         self._heaps: dict[int, int] = {}
+        self._private_heaps: dict[int, int] = {}  # what each frees if it ends
         self._next_exact_at = self._next_shm_at = 0.0
         self._first_heaps: dict[int, int] = {}
         self._helper_heaps: dict[int, tuple[int, int]] = {}  # the first and the latest
@@ -87,6 +88,10 @@ class TreeMemory:
         )
         self.latest = _with_files(self.latest, trainers, workers)
         self._heaps = {pid: heap for pid, (heap, _) in cheap.items()}
+        self._private_heaps = {
+            pid: min(total("private_bytes", [pid]), total("heap_share_bytes", [pid]))
+            for pid in workers
+        }
         self._next_exact_at = started + (time.monotonic() - started) / _EXACT_CPU_SHARE
         self.peak = self.peak.highest(self.latest)
         return self.latest
@@ -108,7 +113,8 @@ class TreeMemory:
         commands = set(map(system.command, trainers)) if new else set()
         for pid in new:  # only a fork of a trainer, which has its command, shares its heap
             before[pid] = min(heaps[pid], inherited) * (system.command(pid) in commands)
-        return cheap, {pid: heap - before[pid] for pid, heap in heaps.items()}
+        ended = {pid: -n for pid, n in self._private_heaps.items() if pid not in heaps}
+        return cheap, ended | {pid: heap - before[pid] for pid, heap in heaps.items()}
 
     def _read_shm(self) -> None:
         """Exact readings can be minutes apart, which is enough to fill a small /dev/shm."""

@@ -16,18 +16,21 @@ LINEAR = {"model": "variations:linear", "epochs": 4}
 
 
 def test_memory_is_summed_over_the_ranks_of_a_node(tmp_path):
-    job = {**LINEAR, "max_memory": "1700MiB", "effective_batch_size": 64, "batch_size": 16}
+    job = {**LINEAR, "effective_batch_size": 64, "batch_size": 16}
     write_config(tmp_path, "rank_faults:SlowHeavyWorkerState", job)
 
-    alone = dltune(tmp_path, "check")
-    together = dltune(tmp_path, "check", *TWO_RANKS)
-    tuned = dltune(tmp_path, "profile", "--config", "dltune.yaml", *TWO_RANKS)
+    alone = dltune(tmp_path, "check", "--json")
+    # Torch's size depends on its build. A second rank adds that, and 600 MiB in its workers.
+    limit_mib = (alone.record["measured"]["peak_host_bytes"] >> 20) + 450
+    options = ("--max-memory", f"{limit_mib}MiB", *TWO_RANKS)
+    together = dltune(tmp_path, "check", *options)
+    tuned = dltune(tmp_path, "profile", "--config", "dltune.yaml", *options)
 
     assert alone.status == 0, alone
     assert [finding["code"] for finding in together.errors] == ["host-memory"]
     assert tuned.status == 0, tuned
     assert tuned.record["dataloader"]["num_workers"] <= 1
-    assert 600 << 20 < tuned.record["measured"]["peak_host_bytes"] < 1700 << 20
+    assert 600 << 20 < tuned.record["measured"]["peak_host_bytes"] < limit_mib << 20
     assert tuned.record["gradient_accumulation"] == 2
     assert tuned.record["coverage"]["samples_read"] == 512
 
