@@ -19,6 +19,7 @@ from autotune.wire.whole_run import LoaderUse
 _DEBUGGER = re.compile(r"[/\\](i?pdb|bdb|pudb|debugpy|_?pydevd?\w*)(\.py|[/\\])")
 _MAX_USUAL_WAIT_S = 60.0  # so that one outage does not hide every later hang for hours
 _CLOSING_S = 10.0  # that torch waits for each worker, before it goes on without it
+_TORCH_POLL_S = 6.0  # within which a trainer finds a death that sent it no SIGCHLD
 _OOM_MEMORY_S = 30.0  # for which a kill by the kernel may still be the one that is being explained
 
 
@@ -111,6 +112,8 @@ class ChannelMonitor(_PatientMonitor):
         least_s = self._timeouts.timeout_s if state == "waiting for input" else 0
         if is_warming and state in ("blocked", "spinning"):
             least_s = self._timeouts.startup_s
+        if any(one.pid and not system.is_running(one.pid) for one in processes[1:]):
+            least_s = max(least_s, self._timeouts.timeout_s + _TORCH_POLL_S)
         told = self.file.instructions
         if told.is_closing and not told.can_recover:
             least_s = self._timeouts.timeout_s + _CLOSING_S * len(processes[1:])

@@ -13,19 +13,27 @@ def replacements(folder):
     return sum(one["code"] == "recovered" for one in record(folder)["findings"])
 
 
+def workers(run):
+    return [process for process in run.processes() if process.name() == "pt_data_worker"]
+
+
 def inject(run, folder, wanted, seed):
     """Strike until so many sets of workers have been replaced. Return the PIDs that were struck."""
     chance, struck = random.Random(seed), []
     while run.process.poll() is None and (before := replacements(folder)) < wanted:
         time.sleep(chance.uniform(0, 0.4))
         with contextlib.suppress(psutil.Error, IndexError):
-            worker = chance.choice([p for p in run.processes() if p.name() == "pt_data_worker"])
+            worker = chance.choice(workers(run))
             worker.send_signal(chance.choice([signal.SIGKILL, signal.SIGSTOP]))
             struck.append(worker.pid)
             # A worker that had delivered its last batch is not replaced.
             while worker.is_running() and run.process.poll() is None:
                 time.sleep(0.05)
-            deadline = time.monotonic() + 2
+            deadline = time.monotonic() + 8  # under a fork server, torch looks every 5 s
             while replacements(folder) == before and time.monotonic() < deadline:
                 time.sleep(0.05)
+            # Spare the batch that is asked for again: its second failure rightly stops the run.
+            while len(workers(run)) < 2 and run.process.poll() is None:
+                time.sleep(0.05)
+            time.sleep(0.3)
     return struck

@@ -16,6 +16,7 @@ EVERY_ROW = pytest.mark.faults
     [
         ("sleep", "hang", "--persistent --pin"),
         ("segfault", "worker-death", ""),
+        pytest.param("sleep", "hang", "--persistent --forkserver", marks=pytest.mark.slow),
         pytest.param("unsendable", "hang", "", marks=EVERY_ROW),
         pytest.param("exit", "worker-death", "--persistent", marks=EVERY_ROW),
         pytest.param("kill", "worker-death", "--persistent --spawn", marks=EVERY_ROW),

@@ -10,7 +10,7 @@ from real_runs import TWO_RANKS, epochs, findings, record, script, start, wait_f
 from running import FEW_DESCRIPTORS, ROOT, SMALL_SHM, Run, dltune, source_at, wait_until
 
 STOP = "--on-stall stop --hang-timeout 3s"
-EVERY_ROW = pytest.mark.faults
+EVERY_ROW, SLOW = pytest.mark.faults, pytest.mark.slow
 
 
 def row(arguments, code, says, index=41, has_line=True, marks=EVERY_ROW):
@@ -31,6 +31,7 @@ def row(arguments, code, says, index=41, has_line=True, marks=EVERY_ROW):
         row("unsendable", "hang", "cannot pickle", index=None, has_line=False, marks=()),
         row("step", "hang", "training step", index=None, marks=()),
         row("segfault", "worker-death", "SIGSEGV", marks=()),
+        row("segfault --persistent --forkserver", "worker-death", "SIGSEGV", marks=SLOW),
         row("exit", "worker-death", "status 0"),
         row("hard-exit", "worker-death", "status 0", has_line=False),
         row("kill --persistent", "worker-death", "At the last reading", has_line=False),

@@ -21,8 +21,10 @@ for name, default in {"epochs": 13, "at": 12, "workers": 2, "batch": 8, "samples
     parser.add_argument(f"--{name}", type=int, default=default)
 for name in ("step-s", "read-s", "pause-s"):
     parser.add_argument(f"--{name}", type=float, default=0)
-for name in ("persistent", "once", "stream", "pin", "rebuilds", "stateful", "spawn"):
+for name in ("persistent", "once", "stream", "pin", "rebuilds", "stateful"):
     parser.add_argument(f"--{name}", action="store_true")
+for name in ("spawn", "forkserver"):
+    parser.add_argument(f"--{name}", action="store_const", const=name, dest="start_method")
 parser.add_argument("--accumulation", type=int, default=1)
 args = parser.parse_args()
 RANK, BAD, KEPT = int(os.environ.get("RANK", 0)), 41, []
@@ -87,7 +89,7 @@ class Stream(IterableDataset):
     def __iter__(self):
         info = torch.utils.data.get_worker_info()
         start, stride = (info.id, info.num_workers) if info else (0, 1)
-        extra = args.batch * (args.fault == "uneven" and RANK == 0 and args.at == EPOCH)
+        extra = args.batch * (args.fault == "uneven" and RANK == 0 and args.at == self.rows.epoch)
         return (self.rows[n] for n in range(start, len(self.rows) + extra, stride))
 
 
@@ -107,8 +109,8 @@ def loader_of(data, sampler=None, **options):
     kind = DataLoader
     if args.stateful:
         from torchdata.stateful_dataloader import StatefulDataLoader as kind
-    if args.spawn and options:
-        options["multiprocessing_context"] = "spawn"
+    if args.start_method and options:
+        options["multiprocessing_context"] = args.start_method
     return kind(data, args.batch, sampler=sampler, collate_fn=collate, **options)
 
 

@@ -160,11 +160,12 @@ class Incidents:
     def look_at(self, trainer: TrainerMonitor, channel: ChannelMonitor) -> None:
         told = channel.file.instructions
         use = trainer.loaders.get(told.loader)
-        death = None if told.can_recover else channel.dead_worker({})
-        if death and death.status is not None and not trainer.counters.has_ended:
-            self._add_death(trainer, death, False, trainer.counters.epoch)
         is_filling = use and not use.can_replay and not channel.file.of(None).progress
         seen = channel.stall(is_warming=bool(is_filling) and not self._setup.job.hang_timeout)
+        death = None if told.can_recover else channel.dead_worker({})
+        # Without its status, wait for the trainer to tell it, unless that is stuck too.
+        if death and (death.status is not None or seen) and not trainer.counters.has_ended:
+            self._add_death(trainer, death, False, trainer.counters.epoch)
         if seen and told.is_closing and told.can_recover and seen.process.worker is not None:
             self._command.end_worker(seen.process.pid)  # it owes nothing
             channel.forget_stall()
