@@ -11,7 +11,7 @@ _COMMIT_LIMIT = r"WinError 1455|error code: <1455>|paging file is too small|0xC0
 _PATTERNS: tuple[tuple[Resource, str], ...] = (
     (
         "open-files",
-        r"too many open files|received 0 items of ancdata|too many fds"
+        r"too many open files|received 0 items of ancdata"
         r"|unable to open shared memory object|could not duplicate a shared memory file",
     ),
     (

@@ -153,7 +153,8 @@ def _death(death: Death, output: str, when: Circumstances) -> Finding:
     errors = uncaught_errors(output) if printed_why else ""
     if resource := exhausted_resource(f"{what}\n{errors}"):
         return when.exhausted(resource, what, rank, **known)
-    if process.phase is Phase.STARTING and is_worker and not when.forks:
+    is_starting = process.phase is Phase.STARTING and is_worker
+    if is_starting and not when.forks and not death.is_violent:
         return not_picklable(headline(errors) or what, errors, rank, when)
     remedy = "Repair or remove that sample, or fix the code that crashes or exits on it."
     if index is None:

@@ -51,6 +51,13 @@ def failed_start(raised: Raised, errors: str, rank: int, when: Circumstances) ->
         return not_picklable(headline(errors), errors, rank, when)
     if not any(_STARTS_A_PROCESS.search(frame.file) for frame in raised.frames):
         return None
+    if "too many fds" in error:
+        message = (
+            "The dataset holds too many tensors for a fork server, which sends a worker a "
+            "descriptor for each and at most 256, whatever ulimit allows."
+        )
+        remedy = "Keep the samples in a few large tensors, or in arrays or lists."
+        return when.finding("not-picklable", message, remedy, rank)
     # Windows pickles straight into the worker's pipe, which breaks if the worker is gone.
     if any(frame.function == "dump" for frame in raised.frames) and "BrokenPipe" not in error:
         return not_picklable(error, evidence, rank, when)

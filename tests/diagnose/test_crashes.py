@@ -165,3 +165,11 @@ def test_a_script_that_fails_when_workers_import_it_is_named(function, remedy):
     finding = diagnosed(death, "spawn", output=output.replace("in f", f"in {function}"))
 
     assert "FileExistsError: runs" in finding.message and remedy in finding.remedy
+
+
+@pytest.mark.parametrize(
+    ("status", "code"),
+    [(-9, "worker-death"), (0xC0000005, "worker-death"), (1, "not-picklable")],
+)
+def test_a_worker_that_is_killed_as_it_starts_is_not_blamed_on_pickling(status, code):
+    assert diagnosed(Death(ProcessState(0, 1, 2, Phase.STARTING), status, ()), "spawn").code == code

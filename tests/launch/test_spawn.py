@@ -123,3 +123,16 @@ def test_a_worker_that_is_slow_to_end_is_no_hang(tmp_path):
 
     assert (result.status, result.findings()) == (0, []), result
     assert result.record["coverage"]["samples_compared"]
+
+
+@pytest.mark.skipif("forkserver" not in UNFORKED, reason="there is no fork server")
+@pytest.mark.parametrize(("tensors", "remedies"), [(300, ["a few large tensors"]), (100, [])])
+def test_more_tensors_than_a_fork_server_takes_are_named(tmp_path, tensors, remedies):
+    module = f"import torch\nrows = [(torch.rand(4), 0) for _ in range({tensors})]"
+    (tmp_path / "listed.py").write_text(module)
+    write_config(tmp_path, "listed:rows", {"epochs": 1}, multiprocessing_context="forkserver")
+
+    errors = dltune(tmp_path, "check", "--json").errors
+
+    assert len(errors) == len(remedies), errors
+    assert all(words in one["remedy"] for words, one in zip(remedies, errors, strict=True))
