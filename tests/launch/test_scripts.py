@@ -91,10 +91,11 @@ def test_a_fault_in_a_script_is_diagnosed(folder):
 
 OWN_ITERATOR = """
 import sys, rich_targets, variations
-loader, model = getattr(rich_targets, sys.argv[1])(), variations.linear()
-for epoch in range(100):
-    for inputs, _ in loader:
-        model(inputs).sum().backward()
+if __name__ == "__main__":
+    loader, model = getattr(rich_targets, sys.argv[1])(), variations.linear()
+    for epoch in range(100):
+        for inputs, _ in loader:
+            model(inputs).sum().backward()
 """
 
 

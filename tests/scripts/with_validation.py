@@ -72,7 +72,8 @@ def with_trainer():
     from with_hugging_face import pad, tiny_config
 
     def sentences(length):
-        return [{"input_ids": torch.arange(1, 9), "labels": n % 2} for n in range(length)]
+        tokens = torch.arange(1, 9)  # one for all: a fork server takes at most 256 tensors
+        return [{"input_ids": tokens, "labels": n % 2} for n in range(length)]
 
     strategy = "steps" if INTERVAL == "steps" else "epoch"
     arguments = transformers.TrainingArguments(
