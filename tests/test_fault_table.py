@@ -295,9 +295,10 @@ def unforked(row):
     if "BlasOversubscription" in names:  # or starting the workers would be most of an epoch
         return replace(row, loader=row.loader | PERSISTENT)
     # Workers that take seconds to start may not be worth having.
-    if row.name in ("ClonedGenerator", "ClonedAugmentation"):
+    name = row.name.removesuffix(f"-{row.job['start_method']}")
+    if name in ("ClonedGenerator", "ClonedAugmentation"):
         return replace(row, pick=has_no_repeats_to_hide)
-    return replace(row, pick=not_persistent) if row.name == "SlowToFeed-StaleEpoch" else row
+    return replace(row, pick=not_persistent) if name == "SlowToFeed-StaleEpoch" else row
 
 
 def rows_for(command):
