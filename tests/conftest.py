@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import signal
 
 import pytest
 
@@ -7,6 +8,9 @@ from autotune.launch.system import system
 
 # Tests share the cores, so idle OpenMP threads must sleep instead of spinning.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+# `make test &` in a script ignores SIGINT, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Adopt orphans, so that a test finds them among its own descendants.
 system.adopt_descendants()

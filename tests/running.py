@@ -99,6 +99,11 @@ class Run:
     def finish(self, grace_s=0):
         try:
             stdout, stderr = self.process.communicate(timeout=600)
+        except subprocess.TimeoutExpired:
+            for process in self.processes():  # A stuck trainer would outlive the tests.
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            raise
         finally:
             self.process.kill()
         wait_until(lambda: not self.processes(), grace_s)
