@@ -26,6 +26,7 @@ from autotune.inside.driver.driver import Driver
 from autotune.inside.driver.ranks import announce_rank, join_ranks
 from autotune.inside.driver.serve import serve
 from autotune.inside.handles import target_handles
+from autotune.inside.hooks.worker_deaths import deaths
 from autotune.inside.link import Link
 from autotune.wire.heartbeat import Phase
 from autotune.wire.messages import Launch
@@ -68,6 +69,7 @@ def _train(launch: Launch, local_rank: int) -> None:
     job = Job(**launch.job).with_options({"assumed": launch.briefing.assumed})
     rank = (job.node_rank or 0) * job.ranks_per_node + local_rank
     link = Link(launch.folder, rank, job.ranks_per_node)
+    deaths.install()
     if job.ranks > 1:
         announce_rank(job, rank, local_rank)
     sys.path.insert(0, str(Path.cwd()))

@@ -15,6 +15,7 @@ from torch import distributed
 
 from autotune.inside.driver.ranks import is_distributed
 from autotune.inside.hooks.patches import around
+from autotune.inside.hooks.worker_deaths import deaths
 from autotune.inside.link import Link
 from autotune.wire.frames import Raised, describe, frames_of
 from autotune.wire.heartbeat import Phase
@@ -49,6 +50,7 @@ class ScriptLink:
             rank = distributed.get_rank() if is_distributed() else 0
             self.link = Link(self._launch.folder, rank, on_node)
             self.is_first_on_node = not rank % on_node
+            deaths.install()
             sys.excepthook = self._report_exception
             around(sys, "exit", self._note_exit)
             atexit.register(self._report_end)
@@ -64,6 +66,7 @@ class ScriptLink:
         own(status)
 
     def _report_exception(self, kind: Any, error: BaseException, trace: Any) -> None:
+        deaths.are_held = True
         sys.__excepthook__(kind, error, trace)
         self._report_error(error)
 
@@ -78,6 +81,7 @@ class ScriptLink:
     def _report_end(self) -> None:
         if not (self.link and self.link.pid == os.getpid()):
             return
+        deaths.are_held = True
         if isinstance(self._exit, BaseException):
             self._report_error(self._exit)
         if self._exit:
@@ -86,6 +90,7 @@ class ScriptLink:
 
     def end(self, message: object) -> NoReturn:
         """Send a last message, and wait for the supervisor to end the process."""
+        deaths.are_held = True
         link = self.connect()
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):

@@ -25,6 +25,7 @@ from autotune.inside.driver.setup_mistakes import setup_mistake
 from autotune.inside.driver.steps import step_on_longest, time_step
 from autotune.inside.driver.timing import measure
 from autotune.inside.hooks.sample_files import listed_file
+from autotune.inside.hooks.worker_deaths import deaths
 from autotune.inside.loader.fake_worker import count_shards, pose_as_only_worker
 from autotune.inside.loader.order import advances_its_epoch, repeats_despite_set_epoch
 from autotune.inside.loader.pickling import why_not_picklable
@@ -54,7 +55,11 @@ def serve(
         link.heartbeat.phase = Phase.WAITING
         driver.is_on_ready_batch = isinstance(request, requests.TimeStep | requests.StepOnLongest)
         try:
-            reply = yield from _answer(driver, pool, request)
+            try:
+                deaths.release()
+                reply = yield from _answer(driver, pool, request)
+            finally:
+                deaths.are_held = True
         except UsageError as error:
             reply = error.as_reply()
         except NotFinite as error:
@@ -126,7 +131,7 @@ def failure(driver: Driver, error: BaseException) -> object:
         raised,
         Phase(driver.link.heartbeat.phase),
         short_batch=driver.short_batch,
-        worker_statuses=driver.loader.workers.exit_statuses(),
+        worker_statuses=deaths.statuses_after(error),
         uneven_ranks=isinstance(error, UnevenStreams),
         recovered=may_recover and driver.ranks.size == 1 and is_recoverable_oom(raised.text),
         stepped_indices=stepped,

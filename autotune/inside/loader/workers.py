@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
+from autotune.inside.hooks.worker_deaths import deaths
 from autotune.wire.heartbeat import Heartbeat, HeartbeatFile, Phase
 
 _SETTLE_S = 0.012  # long enough for an idle worker to pick up a waiting request
@@ -38,6 +39,7 @@ class Workers:
         made = get_iterator()
         self.iterator = with_workers(made)
         self.processes = list(getattr(self.iterator, "_workers", ()))
+        deaths.workers.update(self.processes)
         for number, process in enumerate(self.processes):  # one may hang before it reports itself
             self._heartbeats.of(number).pid = process.pid
             # A cycle would keep the process's descriptors open.
@@ -99,6 +101,3 @@ class Workers:
         beats = [self._heartbeats.of(worker) for worker in range(len(self.reads()))]
         own_ns = sum(beat.own_cpu_ns for beat in beats)
         return sum(beat.pool_cpu_ns for beat in beats) / own_ns if own_ns else 0.0
-
-    def exit_statuses(self) -> dict[int, int]:
-        return {one.pid: one.exitcode for one in self.processes if one.exitcode is not None}

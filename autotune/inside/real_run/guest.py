@@ -20,6 +20,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from autotune.inside.hooks.marks import draws
 from autotune.inside.hooks.patches import around, install_hooks, is_being_spawned
 from autotune.inside.hooks.settings import TorchLoader, length_of
+from autotune.inside.hooks.worker_deaths import await_death
 from autotune.inside.loader.base import Iterate
 from autotune.inside.loader.workers import with_workers
 from autotune.inside.real_run import recovery
@@ -182,6 +183,9 @@ class Guest:
             heartbeat.progress += 1
         except StopIteration:  # any other exception is no progress
             heartbeat.progress += 1
+            raise
+        except Exception as error:
+            await_death(error, getattr(iterator, "_workers", ()))
             raise
         finally:
             heartbeat.phase = Phase.IDLE

@@ -22,6 +22,7 @@ from autotune.inside.driver.script_link import ScriptLink
 from autotune.inside.hooks.large_opens import announce_large_opens
 from autotune.inside.hooks.patches import install_hooks
 from autotune.inside.hooks.settings import TorchLoader, apply_settings, length_of
+from autotune.inside.hooks.worker_deaths import deaths
 from autotune.inside.link import Link
 from autotune.inside.loader.base import Iterate, only_groups_indices
 from autotune.inside.loader.endless import keep_generators_open, repeated_batches
@@ -267,4 +268,5 @@ class WholeRun:
         if phase is Phase.BETWEEN and self._tuned_left and not link.heartbeats.instructions.loader:
             phase = Phase.STEPPING  # it may still be the optimizer's error, which its stack shows
         phase = Phase.BETWEEN if phase is Phase.STARTING else phase
-        return RankError(link.heartbeats.rank, raised, phase, long_sample=long_sample)
+        rank, statuses = link.heartbeats.rank, deaths.statuses_after(error)
+        return RankError(rank, raised, phase, worker_statuses=statuses, long_sample=long_sample)
