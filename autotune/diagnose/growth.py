@@ -90,6 +90,11 @@ class GrowthTable:
     def replayed_rise(self, name: str) -> int:
         return _rise(self._repeats[0], self._repeats[-1], name) if self._repeats else 0
 
+    def has_slowed(self, leak: Trend) -> bool:
+        """Whether repeats add much less than new samples did."""
+        points = [(row.reads, getattr(row.usage, leak.resource)) for row in self.fresh]
+        return leak.slope < _SLOWED_SHARE * steady_slope(points, _FLOORS[leak.resource])
+
     def _rise_with_steps(self, name: str, floor: int) -> Trend | None:
         """Only some batches get a step, so a leak in the step rises unevenly with the reads."""
         if name.startswith("worker"):

@@ -46,16 +46,18 @@ def replay(seen: Observations) -> tuple[Order, float] | None:
     return order, 0.0 if all(trend.in_workers for trend in trends) else math.inf
 
 
-def may_be_fragments(seen: Observations) -> bool:
-    """Whether the replay has shown no more than a heap can lose between the buffers of batches.
+def may_be_fragments(seen: Observations, is_complete: bool) -> bool:
+    """Whether the replay's leak may be fragments of the heap, which level off.
 
-    That looks like a leak for the first hundred batches or so, and then levels off.
+    They collect between the buffers of the first hundred batches or so, and between the entries
+    of a cache that has just filled and begun to drop them.
     """
     table = GrowthTable(seen.readings)
     batch_bytes = max((report.largest_batch_bytes for report in seen.reports), default=0)
     most_bytes = _FRAGMENTED_BATCHES * batch_bytes * max(1, seen.settings.num_workers)
     leaks = [one for one in table.trends() if (one.kind, one.unit) == ("leak", "bytes")]
-    return any(table.replayed_rise(leak.resource) < most_bytes for leak in leaks)
+    is_small = any(table.replayed_rise(leak.resource) < most_bytes for leak in leaks)
+    return (is_small and not is_complete) or any(map(table.has_slowed, leaks))
 
 
 def longer_read(seen: Observations, epoch_batches: int | None) -> Order | None:

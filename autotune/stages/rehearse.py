@@ -303,7 +303,7 @@ class Rehearsal:
             self._log.doing("something grows: reading the same samples again")
             peak, max_s = seen.peak, min(_REPLAY_SHARE * self._allowance_s, self._budget.left_s / 2)
             report = self._run(self._long_epoch(plan[0], max_s, step_share=plan[1])).reply
-            if not report.complete and may_be_fragments(seen):
+            if may_be_fragments(seen, report.complete):
                 max_s = min(_SETTLING_S, self._budget.left_s / 2)
                 self._run(self._long_epoch(plan[0], max_s, step_share=plan[1]))
             seen.peak = peak  # the replay makes a leak larger than the real run would

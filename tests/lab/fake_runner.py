@@ -321,7 +321,7 @@ class FakeRunner:
         world, settings, order = self.world, request.settings, request.order
         if settings != self._open or (settings.num_workers and not settings.persistent_workers):
             self._open, self._epoch_in_readers = settings, request.epoch
-            self._reads = self._distinct_reads = 0
+            self._reads = self._distinct_reads = self._evictions = 0
         period_s, first_s, starved = world.pace(settings)
         if request.without_steps:
             period_s = world.period_and_load_s(settings)[1] / max(1, world.readers(settings))
@@ -357,6 +357,7 @@ class FakeRunner:
             fitting = [one for one in readings if one.usage.host_bytes <= world.host_bytes]
             return Answer([], fitting, peak, symptom=OverMemory(peak.host_bytes, world.host_bytes))
         self._reads, self._distinct_reads = self._reads + samples, self._distinct(order, samples)
+        self._evictions = self._evicted(order, samples)
         report = EpochReport(
             samples=sum(sizes) if in_time else samples,
             batches=len(sizes),
@@ -390,10 +391,14 @@ class FakeRunner:
     def _distinct(self, order, reads):
         return max(self._distinct_reads, 0 if order.repeat_to else reads)
 
+    def _evicted(self, order, reads):
+        return self._evictions or reads * bool(order.repeat_to)
+
     def _kept_bytes(self, order, reads):
         world = self.world
         cached = min(self._distinct(order, reads), world.cache_samples)
-        return (self._reads + reads) * world.leak_bytes + cached * world.cache_bytes
+        lost = self._evicted(order, reads) * world.fragment_bytes
+        return (self._reads + reads) * world.leak_bytes + cached * world.cache_bytes + lost
 
     def _fields(self, sample, epoch):
         return {"[0]": hash((sample, epoch * self.world.uses_set_epoch))}

@@ -91,6 +91,7 @@ class World:
     leak_bytes: int = 0  # kept for every read
     cache_bytes: int = 0  # kept for every new sample
     cache_samples: float = math.inf  # at most
+    fragment_bytes: int = 0  # lost for each read of the first replay, while a full cache evicts
     hangs_when_forked: bool = False
     fails_on_short_batch: bool = False
     uses_set_epoch: bool = False

@@ -66,6 +66,20 @@ def test_a_cache_is_read_further_to_see_whether_it_levels_off(cached, expected):
     assert all("for each new sample, like a cache" in one.message for one in record.findings)
 
 
+@pytest.mark.parametrize(
+    ("repeats", "expected"),
+    [({"fragment_bytes": 6000}, []), ({"leak_bytes": 6000}, [("growth", "error")])],
+)
+def test_a_full_caches_fragments_level_off_and_a_leak_as_slow_does_not(repeats, expected):
+    cache = {"cache_bytes": 20_000, "cache_samples": 66_000}
+    world = World(samples=10_000_000, cpu_s=0.003, **cache, **repeats)
+
+    record = check(world, PERSISTENT)
+
+    assert found(record) == expected
+    assert all("even one that was read before" in one.message for one in record.findings)
+
+
 @pytest.mark.parametrize(("speedup", "status"), [(1.1, "ok"), (2.0, "unsafe")])
 def test_a_slowdown_fails_only_beyond_what_is_allowed(speedup, status):
     recorded = {"samples_per_s": speedup * World().samples_per_s(PERSISTENT)}
