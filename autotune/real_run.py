@@ -17,7 +17,7 @@ from autotune.core.job import Job
 from autotune.launch.real_run.start import run_watched
 from autotune.launch.real_run.watched import WatchedCommand
 from autotune.monitor.limits import read_host
-from autotune.report.files import RunRecordFile
+from autotune.report.run_record import RunRecordFile
 from autotune.stages.watch.incidents import OnStall
 from autotune.stages.watch.watcher import Watch, Watcher
 from autotune.wire.mark import LoaderMark

@@ -64,7 +64,8 @@ def _tolerant(stream: Any) -> Any:
 
 def _refuse(name: CommandName, error: UsageError) -> Record:
     known = known_secrets(sys.argv)
-    error = UsageError(*(mask(text, known) for text in error.args))
+    error.args = tuple(mask(text, known) for text in error.args)
+    error.message, error.remedy, error.user_traceback = error.args
     record = refusal_record(name, error)
     with contextlib.suppress(OSError):
         print_refusal(console(stderr=True), error)

@@ -13,6 +13,7 @@ from autotune.core.yaml_text import Document, typed
 CommandT = TypeVar("CommandT", bound=Callable[..., None])
 _CODE, _STEP, _KNOBS, _RUN = "Your code", "The real run's step", "Knobs", "The planned run"
 _SWITCHES = "Knobs that are on or off"
+_GUARDS = "What trials may change"
 _SCRIPT, _RANKS = "Scripts, given after --", "Several GPUs and nodes, as in torchrun"
 
 
@@ -56,9 +57,16 @@ _JOB_OPTIONS = dict(
         _option("--budget", "TIME", _RUN, "Upper bound on this command, such as 5m."),
         _option("--hang-timeout", "TIME", _RUN, "Time without progress that is a hang."),
         _option("--loader", "FILE:LINE", _SCRIPT, "Which of several training loaders to tune."),
-        _option("--allow-write", "PATH", _SCRIPT, "Let trials change this. Repeatable.", list[str]),
-        _switch("write-guard", _SCRIPT, "Keep trials from changing your files."),
         _switch("whole-run", _SCRIPT, "Rehearse its validation and saving too."),
+        _option("--allow-write", "PATH", _GUARDS, "Let trials change this. Repeatable.", list[str]),
+        _switch("write-guard", _GUARDS, "Keep trials from changing your files."),
+        _option(
+            "--allow-network",
+            "HOST",
+            _GUARDS,
+            "Let trials send anything to this HOST or HOST:PORT. Repeatable.",
+            list[str],
+        ),
         _option("--nproc-per-node", "N", _RANKS, "Ranks on each node."),
         _option("--nnodes", "N", _RANKS, "Nodes. Run the same command on each."),
         _option("--node-rank", "N", _RANKS, "This node's number, from 0."),

@@ -9,7 +9,7 @@ import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, PlainValidator, field_validator, model_validator
+from pydantic import Field, JsonValue, PlainValidator, field_validator, model_validator
 
 from autotune.core.job import Job, Positive, StartMethod, Whole, refuse_worker_settings
 from autotune.core.record import Machine, Measured, StoredMark
@@ -56,6 +56,7 @@ class Config(Model):
     env: dict[str, str] = Field(default_factory=dict)
     job: Job = Field(default_factory=Job)
     changed: list[str] | None = None  # the settings that differ from the script's own
+    tuned_from: dict[str, JsonValue] | None = None  # the script's own values of those
     tuned_loader: StoredMark | None = None
     measured: Measured = Field(default_factory=Measured)
     machine: Machine = Field(default_factory=Machine)

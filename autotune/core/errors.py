@@ -51,4 +51,4 @@ def blamed_on_user(doing: str, remedy: str = "Fix the error shown above.") -> It
 
 
 class GuardRefused(UsageError):
-    """The write guard, and not the script, is why a script could not go on."""
+    """A guard, and not the user's code, is why a trial could not go on."""

@@ -42,6 +42,7 @@ Code = Literal[
     "device-shared",
     "straggler",
     "secret",
+    "held-back",
     "bad-input",
 ]
 

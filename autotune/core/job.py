@@ -22,7 +22,7 @@ _FOR_TARGETS_ONLY = (
     *_CODE,
     *("assumed", "device", "precision", "optimizer", "channels_last", "compile"),
 )
-_FOR_SCRIPTS_ONLY = ("loader", "allow_write", "write_guard", "whole_run")
+_FOR_SCRIPTS_ONLY = ("loader", "whole_run")
 _FOR_ONE_LAUNCH, _ALWAYS_STORED = ("node_rank", "rdzv_endpoint"), {"precision", "optimizer"}
 _LIVE = "<live "
 _ALIASES = {"float32": "fp32", "32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
@@ -104,6 +104,7 @@ class Job(Model):
     loader: str | None = None
     allow_write: Paths = Field(default_factory=list)
     write_guard: bool = True
+    allow_network: Paths = Field(default_factory=list)
     whole_run: bool | None = None
     nproc_per_node: Positive | None = None
     nnodes: Positive = 1

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from pydantic import Field, JsonValue, field_serializer, model_serializer
 
-from autotune.core.errors import UsageError
-from autotune.core.finding import Finding, make_finding
+from autotune.core.errors import GuardRefused, UsageError
+from autotune.core.finding import Code, Finding, make_finding
 from autotune.core.job import Job
 from autotune.core.schema import FORMAT_VERSION, Model, Sparse, refuse_newer_format, validate
 from autotune.core.units import MIB
@@ -233,7 +233,8 @@ class Record(Model):
 
 def refusal_record(command: CommandName, error: UsageError, job: Job | None = None) -> Record:
     stack = error.user_traceback or None
-    finding = make_finding("bad-input", error.message, error.remedy, stack=stack)
+    code: Code = "held-back" if isinstance(error, GuardRefused) else "bad-input"
+    finding = make_finding(code, error.message, error.remedy, stack=stack)
     return Record(command=command, status="error", job=job or Job(), findings=[finding])
 
 

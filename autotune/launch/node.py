@@ -5,6 +5,7 @@ from pathlib import Path
 from autotune.core.answers import Answer
 from autotune.core.job import Job
 from autotune.core.usage import Usage
+from autotune.launch.network.guard import NetworkGuard
 from autotune.launch.script_launcher import ScriptLauncher
 from autotune.launch.session import Launcher, OnPoll, Session
 from autotune.launch.target_launcher import TargetLauncher
@@ -20,6 +21,7 @@ class Node:
     def __init__(self, job: Job, on_poll: OnPoll) -> None:
         self.host = self.own_host = read_host(job.max_memory)
         self.timeouts = Timeouts.for_job(job)
+        self.network = NetworkGuard(job)
         self._on_poll = on_poll
         self._launcher: Launcher | None = None
         self._session: Session | None = None
@@ -34,7 +36,7 @@ class Node:
             return
         self.close()
         self._launcher = (ScriptLauncher if job.command else TargetLauncher)(
-            job, settings, briefing
+            job, settings, briefing, self.network
         )
 
     def start(self, job: Job, settings: Settings, briefing: Briefing) -> Answer[Workload]:

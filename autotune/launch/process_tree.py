@@ -37,10 +37,12 @@ class ProcessTree:
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self._acceptor.start()
 
-    def start(self, command: Sequence[str], env: Mapping[str, str], folder: Path) -> None:
+    def start(self, command: Sequence[str], env: Mapping[str, str | None], folder: Path) -> None:
+        """``env`` is laid over this process's variables, and None removes one."""
+        variables = {**os.environ, **env, ADDRESS_VARIABLE: str(self._listener.address)}
         self._reaper = system.start_python(
             ["-m", reaper.__name__, self.scratch, folder, *system.located(command)],
-            {**os.environ, **env, ADDRESS_VARIABLE: str(self._listener.address)},
+            {name: value for name, value in variables.items() if value is not None},
             PACKAGE_ROOT,  # so that no module of the user's can shadow ours
         )
 

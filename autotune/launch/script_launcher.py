@@ -7,7 +7,7 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from autotune.core import placeholders, shell
@@ -21,39 +21,23 @@ from autotune.diagnose.circumstances import STEP_PHASES
 from autotune.launch.cleanup import end_descendants
 from autotune.launch.guard import write_guard
 from autotune.launch.guard.copies import large_copy
+from autotune.launch.network.guard import NetworkGuard
 from autotune.launch.process_tree import PACKAGE_ROOT, ProcessTree
+from autotune.launch.startup_hook import hook_variables
 from autotune.monitor.processes import descendants
 from autotune.monitor.stalls import Timeouts
 from autotune.monitor.system import system
 from autotune.wire.heartbeat import Phase
-from autotune.wire.messages import DRIVER_VARIABLE, LAUNCH_VARIABLE, Briefing, Launch
+from autotune.wire.messages import LAUNCH_VARIABLE, Briefing, Launch
 from autotune.wire.replies import RankError, ScriptEnded, ScriptFacts
 from autotune.wire.settings import Settings
 
-_HOOK_FOLDER = PACKAGE_ROOT / "autotune" / "inside" / "hooks" / "startup"
 _ENDLESS_EPOCH = "autotune.inside.driver.endless_epoch"
 _WHOLE_RUN = "autotune.inside.whole_run.script"
 _STATUS_WAIT_S = _LOOK_INTERVAL_S = 1.0
-# Switch experiment trackers off, since the write guard cannot stop an upload.
-_TRACKERS_OFF = {
-    "WANDB_MODE": "disabled",
-    "SWANLAB_MODE": "disabled",
-    "NEPTUNE_MODE": "offline",
-    "CLEARML_OFFLINE_MODE": "1",
-    "COMET_MODE": "offline",
-    "COMET_START_ONLINE": "0",
-    "DVCLIVE_TEST": "1",
-    "TRACKIO_SPACE_ID": "",
-}
 _REFUSED_WRITE = re.compile(
     r"(?:Permission denied|Read-only file system)(?:: '(.+?)')?|File (.+?) cannot be opened"
 )
-
-
-def hook_variables(module: str, environ: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables that make any Python install ``module`` once it has imported torch."""
-    import_paths = filter(None, [str(_HOOK_FOLDER), environ.get("PYTHONPATH")])
-    return {DRIVER_VARIABLE: module, "PYTHONPATH": os.pathsep.join(import_paths)}
 
 
 class ScriptStopped(UsageError):
@@ -69,8 +53,11 @@ class ScriptStopped(UsageError):
 class ScriptLauncher:
     is_reusable = False
 
-    def __init__(self, job: Job, settings: Settings, briefing: Briefing) -> None:
+    def __init__(
+        self, job: Job, settings: Settings, briefing: Briefing, network: NetworkGuard
+    ) -> None:
         self.job, self.settings, self.briefing = job, settings, briefing
+        self._network = network
         self.helper_pids: set[int] = set()
         if shutil.which(job.script_command[0]) is None:
             remedy = "Put the whole command after --, as in: -- python train.py"
@@ -95,17 +82,15 @@ class ScriptLauncher:
         driver = _WHOLE_RUN if self.briefing.whole_run else _ENDLESS_EPOCH
         env = {
             **dict(self.settings.env),
-            **_TRACKERS_OFF,
-            "MLFLOW_TRACKING_URI": f"sqlite:///{scratch / 'mlflow.db'}",
             LAUNCH_VARIABLE: str(scratch / "launch"),
             **hook_variables(driver, os.environ),
         }
         if not self.job.write_guard:
-            self.tree.start(self._command, env, Path.cwd())
+            self._network.start(self.tree, self._command, env, Path.cwd())
             return scratch
         places = [str(scratch), str(Path.cwd()), json.dumps(self._writable)]
         guard = [sys.executable, "-m", write_guard.__name__, *places]
-        self.tree.start([*guard, *self._command], env, PACKAGE_ROOT)
+        self._network.start(self.tree, [*guard, *self._command], env, PACKAGE_ROOT)
         return scratch
 
     def require_starting(self, timeouts: Timeouts) -> None:

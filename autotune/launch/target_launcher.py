@@ -14,6 +14,7 @@ from autotune.core.errors import UsageError
 from autotune.core.job import Job
 from autotune.core.units import format_duration
 from autotune.launch.cleanup import end_descendants
+from autotune.launch.network.guard import NetworkGuard
 from autotune.launch.process_tree import ProcessTree
 from autotune.launch.system import system
 from autotune.monitor.processes import descendants
@@ -38,7 +39,9 @@ def _torchrun_defaults(job: Job) -> dict[str, str]:
 class TargetLauncher:
     """Owns the fork server for one environment, and has it start the ranks."""
 
-    def __init__(self, job: Job, settings: Settings, briefing: Briefing) -> None:
+    def __init__(
+        self, job: Job, settings: Settings, briefing: Briefing, network: NetworkGuard
+    ) -> None:
         self.job, self.settings, self.briefing = job, settings, briefing
         self.tree = ProcessTree()
         self.helper_pids: set[int] = set()  # ours, and no part of a real run
@@ -46,7 +49,7 @@ class TargetLauncher:
         self._clock = AwakeClock()
         self._launched_at = self._clock()
         env = _torchrun_defaults(job) | dict(settings.env)
-        self.tree.start([sys.executable, "-m", "autotune.inside.builtin"], env, Path.cwd())
+        network.start(self.tree, [sys.executable, "-m", "autotune.inside.builtin"], env, Path.cwd())
 
     @property
     def is_reusable(self) -> bool:

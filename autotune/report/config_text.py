@@ -21,11 +21,13 @@ def config_text(record: Record, templates: Mapping[str, str] | None = None) -> s
         lines.append(f"{setting:<{_COMMENT_COLUMN}}# {reason}" if reason else setting.rstrip())
     if record.job.command and record.changes is not None:
         data["changed"] = [change.setting for change in record.changes]
+        data["tuned_from"] = {change.setting: change.before for change in record.changes}
     blocks = (
         "gradient_accumulation",
         "env",
         "job",
         "changed",
+        "tuned_from",
         "tuned_loader",
         "measured",
         "machine",

@@ -16,7 +16,7 @@ from pathlib import Path
 from autotune.core.errors import UsageError
 from autotune.launch.real_run import signals
 from autotune.launch.real_run.watched import ENDING, STOPPING, WatchedCommand, remove_shm_files
-from autotune.launch.script_launcher import hook_variables
+from autotune.launch.startup_hook import hook_variables
 from autotune.launch.system import system
 from autotune.wire.real_run import RUN_VARIABLE, RunPlan
 

@@ -1,7 +1,7 @@
-"""Python imports this at start-up in a script's processes, since its folder is on PYTHONPATH.
+"""Python imports this at start-up in the user's processes, since its folder is on PYTHONPATH.
 
-It installs the driver only once the script has imported torch, so that the variables which the
-script sets before that import still take effect.
+It installs the guards at once. It installs the driver only once the script has imported torch, so
+that the variables which the script sets before that import still take effect.
 """
 
 import importlib.machinery
@@ -13,15 +13,16 @@ from typing import Any
 _HERE = os.path.dirname(__file__)  # noqa: PTH120  (pathlib is slow to import)
 
 
-def _install() -> None:
+def _install(module: str) -> None:
     if importlib.util.find_spec("autotune") is None:  # the script runs in another environment
         sys.path.append(os.path.normpath(_HERE + "/../../../.."))
-    from autotune.wire.messages import DRIVER_VARIABLE
-
-    importlib.import_module(os.environ[DRIVER_VARIABLE]).install()
+    importlib.import_module(module).install()
 
 
 class _AfterTorch:
+    def __init__(self, driver: str) -> None:
+        self._driver = driver
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name != "torch":
             return None
@@ -33,7 +34,7 @@ class _AfterTorch:
             def execute_then_install(module: Any) -> None:
                 execute(module)
                 try:
-                    _install()
+                    _install(self._driver)
                 except Exception as error:
                     if "DLTUNE_RUN" not in os.environ:  # a real run goes on without us
                         raise
@@ -43,12 +44,18 @@ class _AfterTorch:
         return spec
 
 
-def _run_hidden_sitecustomize() -> None:
+def _give_way_to_hidden_sitecustomize() -> None:
+    """Run the module that this one hides, and let `import sitecustomize` give that one."""
     elsewhere = [folder for folder in sys.path if folder != _HERE]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", elsewhere)
     if spec and spec.loader:
-        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+        sys.modules[__name__] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
 
 
-sys.meta_path.insert(0, _AfterTorch())
-_run_hidden_sitecustomize()
+# These names are those of wire/messages.py, which is too slow to import in every process.
+for _guard in os.environ.get("DLTUNE_GUARDS", "").split():
+    _install(_guard)
+if _driver := os.environ.get("DLTUNE_DRIVER"):
+    sys.meta_path.insert(0, _AfterTorch(_driver))
+_give_way_to_hidden_sitecustomize()

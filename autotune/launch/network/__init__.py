@@ -1,0 +1,1 @@
+"""Keeping trials from changing anything over the network."""
