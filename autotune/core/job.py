@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import ipaddress
 import re
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, PrivateAttr
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    PrivateAttr,
+)
 
 from autotune.core import shell
 from autotune.core.assumed import Assumed
@@ -26,6 +35,8 @@ _FOR_SCRIPTS_ONLY = ("loader", "whole_run")
 _FOR_ONE_LAUNCH, _ALWAYS_STORED = ("node_rank", "rdzv_endpoint"), {"precision", "optimizer"}
 _LIVE = "<live "
 _ALIASES = {"float32": "fp32", "32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_HOST = re.compile(r"(\w[\w-]*(?:\.[\w-]+)*\.?|\[[^\]]+\])(?::([0-9]{1,5}))?")
+_PORTS = range(1, 65536)
 
 
 def _word(value: object) -> str:
@@ -49,6 +60,39 @@ def _not_a_boolean(value: object) -> object:
     return value
 
 
+def _is_ipv6(text: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return bool(ipaddress.IPv6Address(text))
+    return False
+
+
+def _is_host(text: str) -> bool:
+    found = _HOST.fullmatch(text)
+    if not found or (found[2] and int(found[2]) not in _PORTS):
+        return False
+    return _is_ipv6(found[1][1:-1]) if text.startswith("[") else not found[1].isdecimal()
+
+
+def _authority(url: str) -> str:
+    """Return a URL's host and port, without the user and password."""
+    return re.split(r"[/?#]", url.split("://", 1)[-1])[0].rpartition("@")[2]
+
+
+def _host(text: str) -> str:
+    if _is_host(text):
+        return text
+    if _is_ipv6(text):
+        raise ValueError(f"'{text}' needs brackets. Write [{text}], with any :PORT after them")
+    if text.startswith(("s3://", "gs://", "az://", "hf://")):
+        raise ValueError("that names a store, not a host. Give the host that `held-back` names")
+    if _is_host(host := _authority(text)) and not re.fullmatch(r"[\d.]+/\d+", text):
+        raise ValueError(f"that is a URL. Give only its host: {host}")
+    raise ValueError(
+        f"'{text}' is not HOST or HOST:PORT. "
+        "Give one at a time, like example.com, 10.0.0.5:9000 or [::1]:80"
+    )
+
+
 def _plain_data(value: Any) -> Any:
     """Return data that YAML can hold, which unlike JSON has numbers as keys."""
     if isinstance(value, dict) and all(isinstance(key, str | int) for key in value):
@@ -68,7 +112,9 @@ StartMethod = Annotated[Literal["fork", "spawn", "forkserver"], Word]
 Choices = Annotated[Knob, PlainValidator(Knob.parse), PlainSerializer(Knob.plain)]
 Bytes = Annotated[int, PlainValidator(parse_size), PlainSerializer(exact_size)]
 Words = Annotated[list[str], BeforeValidator(_words), Field(min_length=1)]
-Paths = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
+OneOrMore = BeforeValidator(lambda one: [one] if isinstance(one, str) else one)
+Paths = Annotated[list[str], OneOrMore]
+Hosts = Annotated[list[Annotated[str, AfterValidator(_host)]], OneOrMore]
 Seconds = Annotated[float, PlainValidator(parse_duration), PlainSerializer(exact_duration)]
 
 
@@ -104,7 +150,7 @@ class Job(Model):
     loader: str | None = None
     allow_write: Paths = Field(default_factory=list)
     write_guard: bool = True
-    allow_network: Paths = Field(default_factory=list)
+    allow_network: Hosts = Field(default_factory=list)
     whole_run: bool | None = None
     nproc_per_node: Positive | None = None
     nnodes: Positive = 1

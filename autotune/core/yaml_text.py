@@ -24,7 +24,7 @@ KeyPath = tuple[str | int, ...]
 
 # Keys under these belong to the user's code, so their spelling is kept.
 _VERBATIM_BLOCKS = {"args", "model_args", "env", "versions"}
-_TEXT_BLOCKS = {"env", "command", "allow_write"}
+_TEXT_BLOCKS = {"env", "command", "allow_write", "allow_network"}
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _YAML_WORDS = {"yes": True, "on": True, "no": False, "off": False, "~": None, "": None}
 _LAYOUT = re.compile(r"^[ \xa0]*([\w-]+:[ \xa0]+)?", re.MULTILINE)

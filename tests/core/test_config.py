@@ -252,3 +252,34 @@ def test_numbers_stay_keys_of_an_argument(load):
 def test_what_cannot_be_meant_is_refused_with_a_remedy(load, text, says):
     with pytest.raises(autotune.UsageError, match=says):
         load(text)
+
+
+@pytest.mark.parametrize(
+    "host", ["db", "my_db.example.invalid:5432", "10.0.0.5", "10.0.0.5:65535", "[::1]", "[::1]:80"]
+)
+def test_a_host_may_be_allowed(load, host):
+    assert Job().with_options({"allow_network": [host]}).allow_network == [host]
+    assert load(f"job: {{allow_network: '{host}'}}").job.allow_network == [host]
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        (
+            "https://me:pw@example.invalid:8443/a?b=c",
+            "a URL. Give only its host: example.invalid:8443",
+        ),
+        ("example.invalid/bucket", "Give only its host: example.invalid"),
+        ("http://[::1]:80/", r"Give only its host: \[::1\]:80"),
+        ("s3://bucket/key", "names a store"),
+        ("::1", r"Write \[::1\]"),
+        *(
+            (text, "is not HOST or HOST:PORT")
+            for text in ("", "a,b", "a b", "*.example.invalid", "db:0", "db:65536", "db:http")
+        ),
+        *((text, "is not HOST or HOST:PORT") for text in (":80", "80", "[db]", "10.0.0.0/8")),
+    ],
+)
+def test_what_is_no_host_is_refused_with_a_remedy(text, says):
+    with pytest.raises(autotune.UsageError, match=f"--allow-network: .*{says}"):
+        Job().with_options({"allow_network": [text]})
