@@ -9,7 +9,7 @@ from autotune.core.assumed import ModelKind
 from autotune.core.errors import UsageError, blamed_on_user
 from autotune.wire.handles import Handle
 
-PACKAGE = "transformers"
+PACKAGE, TRAINER_MODULE = "transformers", "transformers.trainer"
 ARGUMENT_NAMES = {
     "architecture": "architecture",
     "num_classes": "num_labels",
@@ -69,9 +69,10 @@ def build_model(transformers: ModuleType, name: str, arguments: dict[str, Any]) 
         return getattr(builder, "from_config", builder)(config)
 
 
-def stop_uploads(trainer: Any) -> None:
-    if hasattr(getattr(trainer, "args", None), "push_to_hub"):
-        trainer.args.push_to_hub = False
+def stop_uploads(arguments: Any) -> None:
+    """If these are TrainingArguments, have their Trainer leave the Hub alone."""
+    if getattr(arguments, "push_to_hub", None) is True:  # on a model, it is a method
+        arguments.push_to_hub = False
 
 
 def hasten(trainer: Any, batches: int) -> None:
@@ -89,8 +90,8 @@ def hasten(trainer: Any, batches: int) -> None:
 
 def handles(running: Iterable[Any]) -> Iterator[Handle]:
     kinds = ((one, kind) for one in running for kind in type(one).__mro__)
-    trainer = next((one for one, kind in kinds if kind.__module__ == "transformers.trainer"), None)
-    if trainer is None or type(trainer).get_train_dataloader.__module__ != "transformers.trainer":
+    trainer = next((one for one, kind in kinds if kind.__module__ == TRAINER_MODULE), None)
+    if trainer is None or type(trainer).get_train_dataloader.__module__ != TRAINER_MODULE:
         return
     for setting, name in SETTING_NAMES.items():
         is_stated = getattr(trainer.args, name, None) is not None

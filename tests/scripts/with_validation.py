@@ -88,14 +88,16 @@ def with_trainer():
         save_total_limit=1,
         warmup_steps=10,
         use_cpu=True,
+        push_to_hub="uploads" in HABITS,
         **({"max_steps": 100_000, "eval_steps": 500} if INTERVAL == "steps" else {}),
     )
     model = transformers.BertForSequenceClassification(tiny_config())
     data = (sentences(64 if "uploads" in HABITS else 1200 if IS_BRIEF else 8000), sentences(400))
+    transformers.Trainer.init_hf_repo = lambda *_: sys.exit("created a repository")
     trainer = transformers.Trainer(
         model, arguments, pad, *data, compute_metrics=lambda _: {"accuracy": metric()}
     )
-    if "uploads" in HABITS:  # only now, so that no repository is created
+    if "uploads" in HABITS:  # once more, after the constructor
         arguments.push_to_hub = True
         trainer._push_from_checkpoint = lambda folder: sys.exit("uploaded")
     trainer.train()

@@ -52,6 +52,7 @@ def install() -> None:
     """The start-up hook calls this once the script has imported torch."""
     launch: Launch = pickle.loads(Path(os.environ[LAUNCH_VARIABLE]).read_bytes())
     announce_large_opens(launch.folder)
+    trainers.build_without_uploads()
     install_hooks(EndlessEpoch(launch))
 
 
@@ -88,8 +89,6 @@ class EndlessEpoch:
         self._discovery.backward(tensors)
         self._left_training_at, self._script.is_past_backward = None, True
         self._steps += 1
-        if self._steps == 1:
-            trainers.stop_uploads()
         if not self._facts and (refusal := self._unfed.add_step()):
             self._script.end(refusal.as_reply())
         if self._driver:
@@ -99,6 +98,7 @@ class EndlessEpoch:
         # A loader of ours, one inside the dataset, or one that a spawned worker's import reads.
         if self._is_serving or get_worker_info() or is_being_spawned():
             return own(loader)
+        trainers.stop_uploads()
         batches, identity = _Batches(self.next, loader), self._discovery.identity(loader)
         batches.identity, batches.own_iter = identity, own
         self._discovery.passes[identity] += 1

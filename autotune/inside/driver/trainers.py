@@ -2,10 +2,12 @@
 
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from autotune.frameworks import huggingface, lightning
+from autotune.inside.hooks.imports import when_imported
+from autotune.inside.hooks.patches import around
 
 
 def _running_trainers() -> Iterator[Any]:
@@ -15,9 +17,21 @@ def _running_trainers() -> Iterator[Any]:
             yield owner
 
 
+def build_without_uploads() -> None:
+    """A Trainer creates its repository on the Hub in its constructor."""
+
+    def init(own: Callable[..., None], trainer: Any, /, *arguments: Any, **keywords: Any) -> None:
+        for one in (*arguments, *keywords.values()):
+            huggingface.stop_uploads(one)
+        own(trainer, *arguments, **keywords)
+
+    when_imported(huggingface.TRAINER_MODULE, lambda found: around(found.Trainer, "__init__", init))
+
+
 def stop_uploads() -> None:
+    """Call this as a pass begins: the script may have switched them on after the constructor."""
     for trainer in _running_trainers():
-        huggingface.stop_uploads(trainer)
+        huggingface.stop_uploads(getattr(trainer, "args", None))
 
 
 def hasten(batches: int) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch.utils.data import DataLoader
 
+from autotune.inside.hooks.imports import when_imported
 from autotune.inside.hooks.settings import TorchLoader
 
 
@@ -31,7 +32,7 @@ class Hooks(Protocol):
     def iterate(self, own: Callable[..., Iterator[Any]], loader: TorchLoader) -> Iterator[Any]: ...
     def length(self, own: Callable[..., int], loader: TorchLoader) -> int: ...
     def backward(self, tensors: Any) -> None:
-        """Called once a backward pass from these tensors has returned."""
+        """Called once an outermost backward pass, from these tensors, has returned."""
 
 
 def new_iterator(loader: TorchLoader) -> Iterator[Any]:
@@ -54,10 +55,6 @@ def install_hooks(hooks: Hooks) -> None:
         own(loader, *arguments, **keywords)
         hooks.built(loader)
 
-    def backward(own: Callable[..., None], tensors: Any, *arguments: Any, **keywords: Any) -> None:
-        own(tensors, *arguments, **keywords)
-        hooks.backward(tensors)
-
     def get_iterator(own: Any, loader: TorchLoader) -> Any:
         """Follow a subclass that asks for torch's iterator itself, without ``__iter__``."""
         caller = sys._getframe(2).f_code.co_filename  # past ``around``
@@ -79,7 +76,32 @@ def install_hooks(hooks: Hooks) -> None:
     patch(DataLoader)
     around(DataLoader, "_get_iterator", get_iterator)
     DataLoader.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment,method-assign]
+    _follow_backward(hooks.backward)
+
+
+def _follow_backward(on_step: Callable[[Any], None]) -> None:
+    """Reentrant checkpointing calls backward() within backward(), on a GPU from another thread."""
+    running: list[None] = []  # the calls of all threads
+
+    def backward(own: Callable[..., None], tensors: Any, *arguments: Any, **keywords: Any) -> None:
+        if running or torch.compiler.is_compiling():
+            own(tensors, *arguments, **keywords)
+            return
+        running.append(None)
+        try:
+            own(tensors, *arguments, **keywords)
+        finally:
+            running.pop()
+        on_step(tensors)
+
+    def keep_from_compiler(dynamo: Any) -> None:
+        """It would compile our hooks with the step, and they would count nothing."""
+        nonlocal on_step
+        dynamo.trace_rules.add("autotune.inside")
+        on_step = dynamo.disable(on_step)
+
     around(torch.autograd, "backward", backward)
+    when_imported("torch._dynamo", keep_from_compiler)
 
 
 def is_being_spawned() -> bool:

@@ -80,7 +80,7 @@ class Guest:
         return own(loader)
 
     def backward(self, tensors: Any) -> None:
-        if torch.compiler.is_compiling() or not (trainer := self._trainer):
+        if not (trainer := self._trainer):
             return
         trainer.heartbeat.progress += 1
         if family := trainer.pace.add_step():

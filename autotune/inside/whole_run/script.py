@@ -44,6 +44,7 @@ def install() -> None:
     """The start-up hook calls this once the script has imported torch."""
     launch: Launch = pickle.loads(Path(os.environ[LAUNCH_VARIABLE]).read_bytes())
     announce_large_opens(launch.folder)
+    trainers.build_without_uploads()
     install_hooks(WholeRun(launch))
 
 
@@ -132,6 +133,7 @@ class WholeRun:
         if self._is_inside:
             return own(loader)
         self._connect()
+        trainers.stop_uploads()
         keep_generators_open(loader)
         with self._inside():
             key, trains = self._role(loader)
@@ -217,10 +219,8 @@ class WholeRun:
         link, self._script.is_past_backward = self._connect(), True
         link.heartbeats.instructions.loader = 0
         self._progress.add_step(self._facts.device)
-        if self._progress.steps == 1:
-            trainers.stop_uploads()
-            if limit := self._tallies[_TUNED].use.cut_to:
-                trainers.hasten(limit)
+        if self._progress.steps == 1 and (limit := self._tallies[_TUNED].use.cut_to):
+            trainers.hasten(limit)
         self._losses.add_loss(tensors)
         found = self._losses.verdict()
         # A GradScaler skips a step whose loss overflows, so a finite batch must ruin the weights.
