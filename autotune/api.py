@@ -4,32 +4,44 @@ import contextlib
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from autotune.core.answers import Setup
-from autotune.core.config import Config, load, stated_settings
+from autotune.core.config import Config, located, read_config, stated_settings, typed_env
 from autotune.core.errors import UsageError
 from autotune.core.events import Listener
 from autotune.core.job import Job
 from autotune.core.placeholders import LOADER_KNOBS
 from autotune.core.record import Record
 from autotune.core.schema import validate
+from autotune.core.secrets.masking import refusals_masked
+from autotune.core.secrets.records import masked
 from autotune.core.units import parse_share
 from autotune.launch import live
 from autotune.launch.cluster.follower import Follower
 from autotune.launch.cluster.rendezvous import placed
 from autotune.launch.command import first_settings, require_usable_command, with_expected_ranks
-from autotune.launch.runner import ProcessRunner
+from autotune.launch.typed_env import RunnerWithEnv
 from autotune.report.outputs import Outputs
-from autotune.report.secrets import known_secrets, mask, warning_of_secrets
+from autotune.report.secrets import secret_findings
 from autotune.stages.budget import DEFAULT_BUDGET_S, Budget
 from autotune.stages.context import Context, Log
 from autotune.wire.settings import Settings
 
 _Stages = Callable[[Context], Record]
+
+
+@dataclass(frozen=True)
+class Search:
+    """The job to tune, and the file that it was taken from."""
+
+    job: Job
+    config: Config
+    source: Path | None
 
 
 def profile(
@@ -48,10 +60,10 @@ def profile(
     Bad input raises ``UsageError``; every other outcome is in the record's ``status``.
     """
     options, objects = live.split({"target": target, **options}, sys._getframe(1).f_locals)
-    job = profile_job(Path(config) if config else None, options)
-    return run_profile(
-        job, Path(output) if output else None, resume, lambda event: None, objects, force
-    )
+    with refusals_masked():
+        search = search_for(Path(config) if config else None, options)
+        path = Path(output) if output else None
+        return run_profile(search, path, resume, lambda event: None, objects, force)
 
 
 def check(
@@ -67,18 +79,19 @@ def check(
     This runs the code that the file names. ``options`` override keys of its ``job`` block.
     """
     options, objects = live.split(options, sys._getframe(1).f_locals)
-    return run_check(Path(path), options, full, max_slowdown, strict, lambda event: None, objects)
+    with refusals_masked():
+        return run_check(Path(path), options, full, max_slowdown, strict, lambda _: None, objects)
 
 
-def profile_job(config: Path | None, options: Mapping[str, Any]) -> Job:
-    stored = load(config).job if config else Job()
+def search_for(source: Path | None, options: Mapping[str, Any]) -> Search:
+    config = read_config(source) if source else Config()
     # Assume anew: the data may have changed.
-    job = _runnable(stored.with_options(options).model_copy(update={"assumed": None}))
-    job._templates = stored._templates
-    return job
+    job = _runnable(config.job.with_options(options).model_copy(update={"assumed": None}))
+    return Search(job, config, source and located(source))
 
 
 def _runnable(job: Job) -> Job:
+    job.require_variables()
     if not (job.target or job.command):
         raise UsageError(
             "There is nothing to run: no target is named.",
@@ -90,13 +103,14 @@ def _runnable(job: Job) -> Job:
 
 
 def run_profile(
-    job: Job,
+    search: Search,
     output: Path | None,
     resume: bool,
     listener: Listener,
     objects: live.Objects | None = None,
     force: bool = False,
 ) -> Record:
+    job, typed = search.job, typed_env(search.config)
     if job.node_rank:
         return Follower(job).follow()
     outputs = Outputs.named(output) if output else None
@@ -107,12 +121,15 @@ def run_profile(
 
         return profile.profile(context, journal, resume)
 
-    with outputs.claimed(force) if outputs else contextlib.nullcontext():
-        record = _run(job, first_settings(job), Budget(job.budget), listener, run_stages, objects)
-        if outputs:
-            record = warning_of_secrets(record, job._templates)
-            outputs.save(record, job._templates)
-    return record
+    env, budget = {name: search.config.env[name] for name in typed}, Budget(job.budget)
+    with outputs.claimed(force, job, search.source) if outputs else contextlib.nullcontext():
+        record = _run(job, first_settings(job), budget, listener, run_stages, objects, env)
+        if typed:
+            record = record.model_copy(update={"env": record.env | typed, "typed_env": list(typed)})
+        if outputs and record.status == "ok":
+            findings = [*record.findings, *secret_findings(record)]
+            record = record.model_copy(update={"findings": findings})
+        return masked(outputs.save(record) if outputs else record)
 
 
 def run_check(
@@ -127,7 +144,7 @@ def run_check(
     # Import this only now. It imports NumPy, and `apply_env` must be able to come before that.
     from autotune.stages.check import Gate, check_settings
 
-    config = load(path)
+    config = read_config(path)
     job = _runnable(config.job.with_options(options))
     if job.node_rank:
         return Follower(job).follow().model_copy(update={"command": "check"})
@@ -150,7 +167,7 @@ def run_check(
     budget = Budget(job.budget, math.inf if full else DEFAULT_BUDGET_S)
     first = first_settings(job).but(**stated_settings(config)).with_env(config.env)
     stages = partial(check_settings, config=config, gate=gate)
-    return _run(job, first, budget, listener, stages, objects)
+    return masked(_run(job, first, budget, listener, stages, objects, {}))
 
 
 def _run(
@@ -160,22 +177,12 @@ def _run(
     listener: Listener,
     stages: _Stages,
     objects: live.Objects | None,
+    env: Mapping[str, str],
 ) -> Record:
-    with live.stored(job, objects or {}) as live_objects, _refusals_masked(job):
-        runner = ProcessRunner(job, first, budget.tick, live_objects)
+    with live.stored(job, objects or {}) as live_objects:
+        runner = RunnerWithEnv(env, job, first, budget.tick, live_objects)
         context = Context(runner, budget, Log(listener), Setup(job, runner.host))
         return runner.supervise(lambda: stages(context), context.log.tell)
-
-
-@contextlib.contextmanager
-def _refusals_masked(job: Job) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        known = known_secrets(job.stored())
-        error.args = tuple(mask(text, known) for text in error.args)
-        error.message, error.remedy, error.user_traceback = error.args
-        raise
 
 
 def _with_loader_options(config: Config, job: Job, options: Mapping[str, Any]) -> Config:

@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from autotune.core.secrets import masking
 from autotune.launch.system import system
 
 # Tests share the cores, so idle OpenMP threads must sleep instead of spinning.
@@ -21,6 +22,18 @@ def pytest_addoption(parser):
     default = "fork" if "fork" in methods else "spawn"
     help = "how the fault table's workers start"
     parser.addoption("--start-method", choices=methods, default=default, help=help)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call():
+    # It holds the test's parameters, which would count as secrets of the environment.
+    os.environ["PYTEST_CURRENT_TEST"] = "a test"
+
+
+@pytest.fixture(autouse=True)
+def no_secrets_of_other_tests(monkeypatch):
+    monkeypatch.setattr(masking, "_remembered", set())
+    monkeypatch.setattr(masking, "_short", set())
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from autotune import __version__, api, real_run
 from autotune.cli.options import Command, Group, job_keys, with_job_options
-from autotune.core.config import Config, load
+from autotune.core.config import Config, located, read_config
 from autotune.core.errors import UsageError
 from autotune.core.job import Job
 from autotune.core.record import Record, load_record
@@ -23,7 +23,7 @@ from autotune.report.literal import one_line
 from autotune.report.markdown import markdown
 from autotune.report.outputs import Outputs, is_report, require_replaceable
 from autotune.report.progress import Progress
-from autotune.report.secrets import masked
+from autotune.report.secrets import remember_variables
 from autotune.report.summary import print_news, print_summary
 from autotune.stages.examine import DEFAULT_WATCH_S, examine
 from autotune.stages.watch.incidents import OnStall
@@ -70,13 +70,13 @@ def profile(
     **options: Any,
 ) -> None:
     """Find the fastest safe settings for TARGET, or for the training command after --."""
-    job = api.profile_job(config, {"target": target, "command": context.obj, **job_keys(options)})
+    search = api.search_for(config, {"target": target, "command": context.obj, **job_keys(options)})
     stages = ("probe", "predict", "search", "confirm", "rehearse")
     with Progress(console(stderr=True), stages) as progress:
-        record = api.run_profile(job, output, resume, progress, force=force)
+        record = api.run_profile(search, output, resume, progress, force=force)
     outputs = Outputs.named(output)
     written = [outputs.config, outputs.record] if record.status == "ok" else [outputs.failed_record]
-    _finish(record, as_json, outputs.config, [] if job.node_rank else written)
+    _finish(record, as_json, outputs.config, [] if search.job.node_rank else written)
 
 
 @app.command(cls=Command)
@@ -129,7 +129,7 @@ def run(
         raise UsageError(f"--on-stall: '{on_stall}' is not valid.", "Give report, stop or recover.")
     path = config or (DEFAULT_CONFIG if os.path.lexists(DEFAULT_CONFIG) else None)
     options = {"hang_timeout": hang_timeout, "max_memory": max_memory, "epochs": epochs}
-    loaded, stall_action = load(path) if path else Config(), cast(OnStall, action)
+    loaded, stall_action = read_config(path) if path else Config(), cast(OnStall, action)
     applies = bool(path) and not watch_only
     request = real_run.RunRequest(context.obj, loaded, applies, stall_action, output, options)
     raise typer.Exit(
@@ -158,7 +158,7 @@ def export(
     ] = None,
 ) -> None:
     """Print the settings in another tool's words."""
-    exported = exports.export(load(config), format_name, renames or [])
+    exported = exports.export(read_config(config), format_name, renames or [], located(config))
     for warning in exported.warnings:
         console(stderr=True).print(f"warning: {one_line(warning)}", soft_wrap=True)
     sys.stdout.write(exported.text)
@@ -175,12 +175,14 @@ def report(
     if suffix not in (".html", ".htm", ".md"):
         raise UsageError(f"Cannot tell the format of {output}.", "End its name in .html or .md.")
     require_replaceable(output, is_report, force)
+    saved = load_record(record)
+    remember_variables(saved, record)
     if suffix == ".md":
-        text = markdown(load_record(record))
+        text = markdown(saved)
     else:
         from autotune.report.html import html  # only now: Matplotlib is slow to import
 
-        text = html(load_record(record))
+        text = html(saved)
     write_atomically(output, text)
     console(stderr=True).print(f"Wrote {one_line(str(output))}.", soft_wrap=True)
 
@@ -188,7 +190,7 @@ def report(
 def _finish(record: Record, as_json: bool, config: Path, written: list[Path]) -> NoReturn:
     print_summary(console(stderr=as_json), record, config, written)
     if as_json:
-        sys.stdout.write(masked(record).to_json())
+        sys.stdout.write(record.to_json())
     raise typer.Exit(record.exit_code)
 
 

@@ -13,7 +13,7 @@ from autotune.cli.commands import app, append_step_summary, console
 from autotune.core.error_text import headline
 from autotune.core.errors import UsageError
 from autotune.core.record import CommandName, Record, refusal_record
-from autotune.report.secrets import known_secrets, mask
+from autotune.core.secrets.masking import mask_refusal, remember_those_in
 from autotune.report.summary import print_refusal
 from autotune.wire.frames import describe
 
@@ -63,9 +63,7 @@ def _tolerant(stream: Any) -> Any:
 
 
 def _refuse(name: CommandName, error: UsageError) -> Record:
-    known = known_secrets(sys.argv)
-    error.args = tuple(mask(text, known) for text in error.args)
-    error.message, error.remedy, error.user_traceback = error.args
+    mask_refusal(error)
     record = refusal_record(name, error)
     with contextlib.suppress(OSError):
         print_refusal(console(stderr=True), error)
@@ -96,6 +94,7 @@ def main() -> NoReturn:
     end = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     arguments, command = sys.argv[1:end], sys.argv[end + 1 :] or None
     name: CommandName = next((n for n in get_args(CommandName) if [n] == arguments[:1]), "profile")
+    remember_those_in(sys.argv[1:])
     for number in (signal.SIGINT, signal.SIGTERM):
         # The command of a real run inherits what the shell has set to be ignored.
         if name != "run" or signal.getsignal(number) != signal.SIG_IGN:

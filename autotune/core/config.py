@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 import warnings
 from pathlib import Path
@@ -11,10 +10,22 @@ from typing import Annotated, Any
 
 from pydantic import Field, JsonValue, PlainValidator, field_validator, model_validator
 
-from autotune.core.job import Job, Positive, StartMethod, Whole, refuse_worker_settings
+from autotune.core.errors import UsageError
+from autotune.core.job import TEXT_KEYS, Job, Positive, StartMethod, Whole, refuse_worker_settings
 from autotune.core.record import Machine, Measured, StoredMark
-from autotune.core.schema import FORMAT_VERSION, BadKey, Model, refuse_newer_format, validate
-from autotune.core.yaml_text import Document, KeyPath
+from autotune.core.schema import (
+    FORMAT_VERSION,
+    BadKey,
+    Model,
+    WithVariables,
+    refuse_newer_format,
+    validate,
+)
+from autotune.core.secrets.leaves import KeyPath, replaced
+from autotune.core.secrets.masking import refusals_masked, remember_those_in
+from autotune.core.secrets.templates import VARIABLE_NAME
+from autotune.core.whole_file import refuse_cut
+from autotune.core.yaml_text import Document, read_text
 from autotune.wire.heartbeat import MAX_WORKERS
 
 _THREAD_POOL_OWNERS = ("numpy", "torch", "cv2")
@@ -45,7 +56,7 @@ def _loader_arguments(data: Any) -> dict[str, Any]:
     return {key: None if data[key] is None else arguments[key] for key in stated}
 
 
-class Config(Model):
+class Config(WithVariables):
     """A loaded dltune.yaml. ``DataLoader(dataset, **config.dataloader)`` works as is."""
 
     version: Positive = FORMAT_VERSION
@@ -54,6 +65,7 @@ class Config(Model):
     )
     gradient_accumulation: Positive = 1
     env: dict[str, str] = Field(default_factory=dict)
+    tuned_env: list[str] | None = None  # those of `env` that dltune chose; the rest were typed
     job: Job = Field(default_factory=Job)
     changed: list[str] | None = None  # the settings that differ from the script's own
     tuned_from: dict[str, JsonValue] | None = None  # the script's own values of those
@@ -65,7 +77,7 @@ class Config(Model):
     @classmethod
     def _usable_variables(cls, env: dict[str, str]) -> dict[str, str]:
         for name, value in env.items():
-            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in value:
+            if not VARIABLE_NAME.fullmatch(name) or "\0" in value:
                 raise BadKey(name, "not an environment variable. Use letters, digits and _")
         return env
 
@@ -87,17 +99,71 @@ def stated_settings(config: Config) -> dict[str, Any]:
     return {key: value for key, value in config.dataloader.items() if value is not None}
 
 
+def written_env(config: Config) -> dict[str, str]:
+    """Return ``env`` as the file has it, with a Template for each !env."""
+    env: dict[str, str] = replaced(config.env, config._templates, ("env",))
+    return env
+
+
+def typed_env(config: Config) -> dict[str, str]:
+    """Return the part of ``written_env`` that is the user's own. dltune only ever sets a 1."""
+    tuned = config.tuned_env or ()
+    return {k: v for k, v in written_env(config).items() if k not in tuned or v != "1"}
+
+
 def load(path: str | os.PathLike[str] = "dltune.yaml") -> Config:
-    """Read a config file. This imports neither torch nor the code that the file names."""
-    file = Path(path)
-    if not file.exists() and Path(f"{file}.yaml").exists():  # as `profile -o NAME` wrote it
-        file = Path(f"{file}.yaml")
-    document = Document.read(file)
+    """Read a config file. This imports neither torch nor the code that the file names.
+
+    A variable that `!env` names for ``env`` or the job is needed only once that key is read.
+    """
+    with refusals_masked():
+        config = _read(located(Path(path)))
+    config.withhold_unset()
+    config.job.withhold_unset()
+    return config
+
+
+def read_config(path: Path) -> Config:
+    """Read a file for a command. One that runs the job must call its ``require_variables``."""
+    config = _read(located(path))
+    config.require_variables()
+    return config
+
+
+def located(path: Path) -> Path:
+    """Find a file that `profile -o NAME` wrote by that name too."""
+    with_suffix = Path(f"{path}.yaml")
+    return with_suffix if not path.exists() and with_suffix.exists() else path
+
+
+def _read(file: Path) -> Config:
+    text = read_text(file)
+    refuse_cut(text, str(file))
+    document = Document.parse(text, str(file), allows_unset=True)
     refuse_newer_format(document.data, document.name)
+    _refuse_empty(document)
+    for path, error in document.unset.items():
+        if path[:1] != ("env",) and path[:2] not in [("job", key) for key in TEXT_KEYS]:
+            raise error
+    remember_those_in(document.data)
 
     def name_key(keys: KeyPath) -> str:
         return f"{document.place(keys)}: {'.'.join(map(str, keys)) or 'top level'}"
 
-    config = validate(Config, {} if document.data is None else document.data, name_key)
-    config.job._templates = document.templates
+    config = validate(Config, document.data, name_key)
+    remember_those_in(config.job.command)  # now that it is split into words
+    for path, template in document.templates.items():
+        model, own = (config.job, path[1:]) if path[0] == "job" else (config, path)
+        model._templates[own] = template
+        if path in document.unset:
+            model._unset[own] = document.unset[path]
     return config
+
+
+def _refuse_empty(document: Document) -> None:
+    data = {} if document.data is None else document.data
+    if isinstance(data, dict) and all(v is None or k == "version" for k, v in data.items()):
+        raise UsageError(
+            f"{document.name} is empty: it holds no settings and no job.",
+            "Restore it, or run `dltune profile` to write it again.",
+        )

@@ -16,14 +16,15 @@ from pydantic import (
     Field,
     PlainSerializer,
     PlainValidator,
-    PrivateAttr,
 )
 
 from autotune.core import shell
 from autotune.core.assumed import Assumed
-from autotune.core.schema import BadKey, Model, validate
+from autotune.core.schema import BadKey, Model, WithVariables, validate
+from autotune.core.secrets.leaves import KeyPath, value_at
+from autotune.core.secrets.masking import remember_those_in
+from autotune.core.secrets.names import MASK
 from autotune.core.units import Knob, exact_duration, exact_size, parse_duration, parse_size
-from autotune.core.yaml_text import KeyPath
 from autotune.wire.heartbeat import MAX_WORKERS
 
 _CODE = ("target", "args", "model", "model_args", "step", "collate", "transform")
@@ -31,6 +32,8 @@ _FOR_TARGETS_ONLY = (
     *_CODE,
     *("assumed", "device", "precision", "optimizer", "channels_last", "compile"),
 )
+# Keys that hold free text, and so may hold a secret. Only trials need them.
+TEXT_KEYS = (*_CODE, "command", "device", "allow_write", "allow_network", "rdzv_endpoint")
 _FOR_SCRIPTS_ONLY = ("loader", "whole_run")
 _FOR_ONE_LAUNCH, _ALWAYS_STORED = ("node_rank", "rdzv_endpoint"), {"precision", "optimizer"}
 _LIVE = "<live "
@@ -79,7 +82,7 @@ def _authority(url: str) -> str:
 
 
 def _host(text: str) -> str:
-    if _is_host(text):
+    if _is_host(text) or text == MASK:  # as in a record, or for a variable that is not set
         return text
     if _is_ipv6(text):
         raise ValueError(f"'{text}' needs brackets. Write [{text}], with any :PORT after them")
@@ -118,7 +121,7 @@ Hosts = Annotated[list[Annotated[str, AfterValidator(_host)]], OneOrMore]
 Seconds = Annotated[float, PlainValidator(parse_duration), PlainSerializer(exact_duration)]
 
 
-class Job(Model):
+class Job(WithVariables):
     target: str | None = None
     command: Words | None = None
     args: Arguments = Field(default_factory=dict)
@@ -157,8 +160,6 @@ class Job(Model):
     node_rank: Whole | None = None
     rdzv_endpoint: str | None = None
 
-    _templates: dict[str, str] = PrivateAttr(default_factory=dict)  # of !env, by their value
-
     model_config = Model.model_config | {"protected_namespaces": ()}
 
     @pydantic.model_validator(mode="after")
@@ -196,6 +197,7 @@ class Job(Model):
 
     def with_options(self, options: Mapping[str, Any]) -> Job:
         """Return this job with options laid over it; constructor arguments merge key by key."""
+        remember_those_in(options)
         # Each of these two stands in place of the other.
         replaced = {"epochs": "max_steps", "max_steps": "epochs"}
         data = self.given(*(old for new, old in replaced.items() if options.get(new) is not None))
@@ -204,11 +206,16 @@ class Job(Model):
                 data[name] = {**data.get(name, {}), **value}
             elif value is not None:
                 data[name] = value
-        if "assumed" not in options and any(
-            data.get(n) != (getattr(self, n) or None) for n in _CODE
-        ):
+        before = self.model_dump()
+        if "assumed" not in options and any(data.get(n) != (before[n] or None) for n in _CODE):
             data.pop("assumed", None)  # it was about other data, or another model
-        return validate(Job, data, _option_name)
+        job = validate(Job, data, _option_name)
+        after = job.model_dump()
+        for path, template in self._templates.items():
+            if value_at(before, path) == value_at(after, path):
+                job._templates[path] = template
+        job._unset = {path: error for path, error in self._unset.items() if path in job._templates}
+        return job
 
     def given(self, *excluded: str) -> dict[str, Any]:
         """Return the options that differ from their defaults."""
@@ -216,8 +223,9 @@ class Job(Model):
 
     def stored(self) -> dict[str, Any]:
         """Return what was asked, with the defaults that decide speed and memory spelt out."""
-        asked = set(self.given(*_FOR_ONE_LAUNCH))
-        return self.model_dump(include=asked if self.command else asked | _ALWAYS_STORED)
+        from_variables = {str(path[0]) for path in self._templates}
+        asked = {*self.given(), *from_variables} - set(_FOR_ONE_LAUNCH)
+        return self.model_dump(include=asked if "command" in asked else asked | _ALWAYS_STORED)
 
     @property
     def model_library(self) -> str | None:

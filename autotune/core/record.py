@@ -12,6 +12,7 @@ from autotune.core.errors import GuardRefused, UsageError
 from autotune.core.finding import Code, Finding, make_finding
 from autotune.core.job import Job
 from autotune.core.schema import FORMAT_VERSION, Model, Sparse, refuse_newer_format, validate
+from autotune.core.secrets.records import masked
 from autotune.core.units import MIB
 from autotune.core.yaml_text import read_text
 
@@ -19,7 +20,10 @@ MAX_RECORD_BYTES = 64 * MIB
 CommandName = Literal["profile", "check", "run", "diagnose"]
 Status = Literal["ok", "unsafe", "error", "inconclusive"]
 MODEL_BOUND_SHARE, _NEGLIGIBLE_WAIT_SHARE = 0.85, 0.05
-_OPTIONAL_BLOCKS = ("tuned_loader", "changes", "train_command", "snippet", "run", "processes")
+_OPTIONAL_BLOCKS = (
+    *("typed_env", "tuned_loader", "changes", "train_command", "snippet"),
+    *("run", "processes"),
+)
 _EXIT_CODES = {"ok": 0, "unsafe": 1, "error": 2, "inconclusive": 3}
 
 
@@ -182,6 +186,7 @@ class Record(Model):
     dataloader: dict[str, Any] = Field(default_factory=dict)
     gradient_accumulation: int = 1
     env: dict[str, str] = Field(default_factory=dict)
+    typed_env: list[str] | None = None  # those of `env` that came from `profile --config`
     job: Job = Field(default_factory=Job)
     measured: Measured = Field(default_factory=Measured)
     machine: Machine = Field(default_factory=Machine)
@@ -222,13 +227,17 @@ class Record(Model):
     def exit_code(self) -> int:
         return _EXIT_CODES[self.status]
 
+    @property
+    def tuned_env(self) -> dict[str, str]:
+        return {name: text for name, text in self.env.items() if name not in (self.typed_env or ())}
+
     def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
         """Show the summary in Jupyter. The report is imported late, as it builds on this module."""
         bundle: dict[str, str] = import_module("autotune.report.notebook").mime_bundle(self)
         return bundle
 
     def to_json(self) -> str:
-        return json.dumps(self.model_dump(), indent=2) + "\n"
+        return json.dumps(masked(self).model_dump(), indent=2) + "\n"
 
 
 def refusal_record(command: CommandName, error: UsageError, job: Job | None = None) -> Record:

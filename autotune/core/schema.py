@@ -1,12 +1,14 @@
 """The base of every stored model, and validation errors that name the key and the remedy."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pydantic
 
 from autotune.core.errors import UsageError, suggest
-from autotune.core.yaml_text import KeyPath
+from autotune.core.secrets.leaves import KeyPath
+from autotune.core.secrets.masking import masked_arguments
+from autotune.core.secrets.templates import Templates
 
 FORMAT_VERSION = 1
 ModelT = TypeVar("ModelT", bound=pydantic.BaseModel)
@@ -43,14 +45,15 @@ def validate(model: type[ModelT], data: Any, name_key: Callable[[KeyPath], str])
         error = errors.errors()[0]
     cause = error.get("ctx", {}).get("error")
     path = (*error["loc"], cause.key) if isinstance(cause, BadKey) else error["loc"]
+    shown = repr(masked_arguments(error["input"]))[:60]
     if cause:
         problem, _, remedy = str(cause).partition(". ")
     elif error["type"] == "missing":
         problem, remedy = "it is missing", "Add it"
     elif error["type"] in ("model_type", "dict_type"):
-        problem, remedy = f"{error['input']!r:.60} is not a block", "Write `key: value` lines"
+        problem, remedy = f"{shown} is not a block", "Write `key: value` lines"
     else:
-        problem = f"{error['input']!r:.60} is not valid"
+        problem = f"{shown} is not valid"
         remedy = error["msg"].replace("Input", "It", 1)
     raise UsageError(f"{name_key(path)}: {problem}.", remedy + "." * (not remedy.endswith("?")))
 
@@ -60,6 +63,35 @@ def refuse_newer_format(data: Any, name: str) -> None:
     if version.isdecimal() and int(version) > FORMAT_VERSION:
         message = f"{name} has format version {version}; this dltune reads up to {FORMAT_VERSION}."
         raise UsageError(message, "Upgrade dltune.")
+
+
+class WithVariables(Model):
+    """A model whose values may come from the environment, and so may be secret or missing."""
+
+    _templates: Templates = pydantic.PrivateAttr(default_factory=dict)  # of each !env
+    _unset: dict[KeyPath, UsageError] = pydantic.PrivateAttr(default_factory=dict)
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        for name, value in super().__repr_args__():
+            yield name, masked_arguments(value, name or "")
+
+    if not TYPE_CHECKING:  # where it would let any name pass
+
+        def __getattr__(self, name):
+            if not name.startswith("_"):
+                self.require_variables(name)
+            return super().__getattr__(name)
+
+    def withhold_unset(self) -> None:
+        """Make each key that lacks a variable raise when it is read, in place of a stand-in."""
+        for path in self._unset:
+            vars(self).pop(str(path[0]), None)
+
+    def require_variables(self, key: str | None = None) -> None:
+        """Raise if a variable is not set that this key needs, or that any key does."""
+        for path, error in self._unset.items():
+            if key in (None, path[0]):
+                raise UsageError(error.message, error.remedy)
 
 
 class Sparse(Model):

@@ -6,10 +6,14 @@ import subprocess
 import sys
 from collections.abc import Iterable
 
+from autotune.core.secrets.templates import Template
+
 IS_POSIX = sys.platform != "win32"
 
 
 def quote(word: str) -> str:
+    if isinstance(word, Template):
+        return word.in_shell(IS_POSIX)
     if IS_POSIX:
         return shlex.quote(word)
     quoted = subprocess.list2cmdline([word])  # it knows nothing of the shell's own characters
@@ -20,8 +24,10 @@ def join(words: Iterable[str]) -> str:
     return " ".join(map(quote, words))
 
 
-def assignment(name: str, value: str) -> str:
-    return f"export {name}={quote(value)}" if IS_POSIX else f'set "{name}={value}"'
+def assignment(name: str, value: str = "...") -> str:
+    if IS_POSIX:
+        return f"export {name}={quote(value)}"
+    return f'set "{name}={quote(value)[1:-1] if isinstance(value, Template) else value}"'
 
 
 def with_variables(variables: dict[str, str], words: Iterable[str]) -> str:

@@ -6,21 +6,22 @@ import codecs
 import math
 import os
 import re
-import shlex
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from autotune.core import shell
 from autotune.core.errors import UsageError
+from autotune.core.secrets.leaves import KeyPath, leaves, replaced
+from autotune.core.secrets.names import MASK
+from autotune.core.secrets.templates import VARIABLE_NAME, Template, Templates
 from autotune.core.units import MIB, format_size
 
 MAX_FILE_BYTES = MIB // 4
 MAX_DEPTH = 20
 MAX_VALUES, _MAX_CHARACTERS = 20_000, 2 * MAX_FILE_BYTES  # once aliases are expanded
-KeyPath = tuple[str | int, ...]
 
 # Keys under these belong to the user's code, so their spelling is kept.
 _VERBATIM_BLOCKS = {"args", "model_args", "env", "versions"}
@@ -42,10 +43,6 @@ class _Loader(yaml.CSafeLoader):
         return _UNTAGGED if kind is yaml.ScalarNode and implicit[0] and value != "<<" else tag
 
 
-class _Template(str):
-    """Text that is written with the !env tag."""
-
-
 def typed(text: str) -> Any:
     """Type numbers, booleans and null. Unlike in YAML 1.1, 007, 1:30 and dates stay text."""
     if re.fullmatch(r"[-+]?(0|[1-9]\d{0,99}(_\d{3}){0,9})", text):
@@ -64,20 +61,16 @@ class Document:
     """The data in a YAML text, and the line on which each key stands."""
 
     name: str
-    resolves: bool = True  # each !env
     data: Any = None
-    templates: dict[str, str] = field(default_factory=dict)  # of !env, by their value
+    templates: Templates = field(default_factory=dict)  # of each !env
+    unset: dict[KeyPath, UsageError] = field(default_factory=dict)  # a mask stands in for these
     lines: dict[KeyPath, int] = field(default_factory=dict)
     _values_read: int = 0
     _characters_read: int = 0
 
     @classmethod
-    def read(cls, path: Path, resolves: bool = True) -> Document:
-        return cls.parse(read_text(path, MAX_FILE_BYTES), str(path), resolves)
-
-    @classmethod
-    def parse(cls, text: str, name: str, resolves: bool = True) -> Document:
-        document = cls(name, resolves)
+    def parse(cls, text: str, name: str, allows_unset: bool = False) -> Document:
+        document = cls(name)
         # Text copied from a web page has no-break spaces where YAML needs plain ones.
         text = _LAYOUT.sub(lambda found: found[0].replace("\xa0", " "), text)
         try:
@@ -92,7 +85,27 @@ class Document:
                 "Indent with spaces, and put single quotes around text with : or \\ in it.",
             ) from None
         document.data = document._value(root, ()) if root else None
+        document._fill_templates()
+        if document.unset and not allows_unset:
+            raise next(iter(document.unset.values()))
         return document
+
+    def _fill_templates(self) -> None:
+        values = {}
+        for path, key, template in leaves(self.data):
+            if not isinstance(template, Template):
+                continue
+            self.templates[path] = template
+            if unset := [name for name in template.names if name not in os.environ]:
+                message = f"{self.place(path)}: the environment variable {unset[0]} is not set."
+                self.unset[path] = UsageError(
+                    message, f"Set it first: {shell.assignment(unset[0])}"
+                )
+                values[path] = MASK
+            else:
+                template.remember_under(key)
+                values[path] = template.filled()
+        self.data = replaced(self.data, values)
 
     def place(self, path: KeyPath) -> str:
         while path and path not in self.lines:
@@ -111,7 +124,7 @@ class Document:
             problem = f"it expands past {MAX_DEPTH} levels, {MAX_VALUES:,} values or {most}"
             raise self._refusal(node, problem, "Write the values out without nested aliases.")
         if node.tag == _ENV_TAG and isinstance(node, yaml.ScalarNode):
-            return self._from_environment(node, is_command=path[-1:] == ("command",))
+            return self._template(node, is_command=path == ("job", "command"))
         if node.tag.removeprefix(_STANDARD_TAG) not in (*_DATA_TAGS, _UNTAGGED):
             raise self._refusal(node, f"the tag {node.tag} is not allowed", "Write plain data.")
         if isinstance(node, yaml.MappingNode):
@@ -124,21 +137,15 @@ class Document:
         is_text = node.style or in_text_block or node.tag == f"{_STANDARD_TAG}str"
         return node.value if is_text else _plain_scalar(node.value)
 
-    def _from_environment(self, node: yaml.ScalarNode, is_command: bool) -> str:
-        """Return the variable that it names, or its text with each ${NAME} filled in."""
-        if not self.resolves:
-            return str(node.value)
-        template = node.value if "${" in node.value else f"${{{node.value}}}"
-
-        def fill(found: re.Match[str]) -> str:
-            if found[1] not in os.environ:
-                problem = f"the environment variable {found[1]} is not set"
-                raise self._refusal(node, problem, "Set it, or write the value in the file.")
-            value = os.environ[found[1]]
-            self.templates[value] = found[0]
-            return shlex.quote(value) if is_command else value
-
-        return re.sub(r"\$\{([^}]*)\}", fill, template)
+    def _template(self, node: yaml.ScalarNode, is_command: bool) -> Template | list[str]:
+        """A command is split first, so that a variable stays within its word."""
+        template = Template(node.value if "${" in node.value else f"${{{node.value}}}")
+        if not is_command:
+            return template
+        try:
+            return [Template(word) if "${" in word else word for word in shell.split(template)]
+        except ValueError as error:
+            raise self._refusal(node, str(error).lower(), "Quote words as in a shell.") from None
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[Any, Any]:
         merged: dict[Any, Any] = {}
@@ -183,7 +190,7 @@ def _refuse_deep_nesting(text: str, name: str) -> None:
             raise UsageError(f"{name} is nested more than {MAX_DEPTH} levels deep.", "Flatten it.")
 
 
-def read_text(path: Path, max_bytes: int) -> str:
+def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
     """Return a file's text, whether saved as UTF-8 or UTF-16, with or without a BOM."""
     try:
         with path.open("rb") as file:
@@ -216,27 +223,22 @@ class _Dumper(yaml.SafeDumper):
     def represent_row(self, items: list[Any]) -> yaml.SequenceNode:
         return self.represent_sequence(f"{_STANDARD_TAG}seq", items, flow_style=True)
 
+    def represent_template(self, text: Template) -> yaml.ScalarNode:
+        return self.represent_scalar(_ENV_TAG, text.only_name or str(text), '"')
+
+    def choose_scalar_style(self) -> str:
+        """PyYAML would put quotes around whatever has a tag."""
+        event: Any = self.event
+        is_name = event.tag == _ENV_TAG and VARIABLE_NAME.fullmatch(event.value)
+        return "" if is_name else super().choose_scalar_style()
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
-_Dumper.add_representer(_Template, lambda to, text: to.represent_scalar(_ENV_TAG, str(text), '"'))
+_Dumper.add_representer(Template, _Dumper.represent_template)
 _Dumper.add_representer(list, _Dumper.represent_row)
-
-
-def with_templates(data: Any, templates: Mapping[str, str]) -> Any:
-    """Return the data with !env again in place of what came from the environment."""
-    if isinstance(data, dict):
-        return {key: with_templates(value, templates) for key, value in data.items()}
-    if isinstance(data, list):
-        return [with_templates(item, templates) for item in data]
-    values = sorted(filter(None, templates), key=len, reverse=True)
-    if not (isinstance(data, str) and values) or "${" in data:
-        return data
-    whole = rf"(?<![A-Za-z0-9])({'|'.join(map(re.escape, values))})(?![A-Za-z0-9])"
-    template = re.sub(whole, lambda found: templates[found[0]], data)
-    return data if template == data else _Template(template)
 
 
 def dump(data: dict[str, Any]) -> str:

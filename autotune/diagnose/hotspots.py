@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from autotune.core.record import Hotspot
+from autotune.core.secrets.masking import mask
 from autotune.core.units import counted, format_size
 from autotune.wire.loading import LoadingProfile, PlaceCost, SampleTraits, Work
 from autotune.wire.settings import Settings
@@ -44,7 +45,7 @@ def hotspots(
 
 
 def _label(place: PlaceCost) -> str:
-    text = place.source
+    text = mask(place.source)  # now, since half of a secret is harder to know
     if len(text) > _MAX_SOURCE_CHARACTERS:
         text = text[: _MAX_SOURCE_CHARACTERS - 3] + "..."
     if place.transform:

@@ -1,35 +1,28 @@
 """A record as dltune.yaml, with a comment on why each knob has its value."""
 
-from collections.abc import Mapping
-
 from autotune.core.record import Record
-from autotune.core.yaml_text import dump, with_templates
+from autotune.core.secrets.records import stored
+from autotune.core.whole_file import REASON_COLUMN, marked
+from autotune.core.yaml_text import dump
 from autotune.report.literal import one_line
 
-_COMMENT_COLUMN = 32
+_BLOCKS = (
+    *("gradient_accumulation", "env", "tuned_env", "job"),
+    *("changed", "tuned_from", "tuned_loader", "measured", "machine"),
+)
 
 
-def config_text(record: Record, templates: Mapping[str, str] | None = None) -> str:
-    """``templates`` gives the !env from which a value of the job came."""
-    data = record.model_dump(mode="json") | {
-        "job": with_templates(record.job.stored(), templates or {})
-    }
+def config_text(record: Record) -> str:
+    written = stored(record)
+    data = record.model_dump(mode="json") | {"job": written.job, "env": written.env}
     lines = [f"version: {record.version}", "dataloader:"]
     for name, value in record.dataloader.items():
         setting = f"  {dump({name: value}).strip()} "
         reason = one_line(record.reasons.get(name, ""))
-        lines.append(f"{setting:<{_COMMENT_COLUMN}}# {reason}" if reason else setting.rstrip())
+        lines.append(f"{setting:<{REASON_COLUMN}}# {reason}" if reason else setting.rstrip())
+    if record.tuned_env:
+        data["tuned_env"] = list(record.tuned_env)
     if record.job.command and record.changes is not None:
         data["changed"] = [change.setting for change in record.changes]
         data["tuned_from"] = {change.setting: change.before for change in record.changes}
-    blocks = (
-        "gradient_accumulation",
-        "env",
-        "job",
-        "changed",
-        "tuned_from",
-        "tuned_loader",
-        "measured",
-        "machine",
-    )
-    return "\n".join([*lines, dump({key: data[key] for key in blocks if key in data})])
+    return marked("\n".join([*lines, dump({key: data[key] for key in _BLOCKS if key in data})]))

@@ -3,12 +3,16 @@
 import json
 import re
 import shlex
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from autotune.core.config import Config
+from autotune.core.config import Config, written_env
 from autotune.core.errors import UsageError, suggest
+from autotune.core.secrets.masking import masked_arguments
+from autotune.core.secrets.templates import Template, holder_of
 from autotune.core.yaml_text import dump
 from autotune.frameworks import huggingface, lightning, mmengine, timm, ultralytics
 from autotune.report.literal import plain
@@ -33,11 +37,43 @@ _RARELY_FLAGS = ("drop_last", "multiprocessing_context")
 _LOADER_SETTINGS = [name for name in _SETTINGS if name != "gradient_accumulation"]
 
 
+class _InFile(str):
+    """Python that reads a secret from the file in which it was typed."""
+
+
+def _env_without_secrets(config: Config, path: Path) -> dict[str, str]:
+    """Return ``env`` with each secret replaced by where it can be read when the export is run."""
+    env, shown = written_env(config), masked_arguments(config.env)
+    for name, value in env.items():
+        if isinstance(value, Template) or shown[name] == value:
+            continue
+        if holder := holder_of(value):
+            env[name] = Template.of(["", holder, ""])
+        else:
+            env[name] = _InFile(f"autotune.load({str(path.resolve())!r}).env[{name!r}]")
+    return env
+
+
+def _in_python(value: str) -> str:
+    if isinstance(value, Template):
+        return value.in_python()
+    return value if isinstance(value, _InFile) else repr(value)
+
+
+def _in_shell(value: str) -> str:
+    if isinstance(value, _InFile):
+        reader = shlex.join([sys.executable, "-c", f"import autotune; print({value})"])
+        return f'"$({reader})"'
+    return value.in_shell() if isinstance(value, Template) else shlex.quote(value)
+
+
 def _python(values: Mapping[str, Any], env: Mapping[str, str]) -> str:
     lines = []
     if env:
-        lines += ["import os\n", "# Before importing NumPy or torch:"]
-        lines.append(f"os.environ.update({env!r})\n")
+        reads_file = any(isinstance(value, _InFile) for value in env.values())
+        lines.append("import os\n\nimport autotune\n" if reads_file else "import os\n")
+        pairs = ", ".join(f"{name!r}: {_in_python(value)}" for name, value in env.items())
+        lines += ["# Before importing NumPy or torch:", f"os.environ.update({{{pairs}}})\n"]
     loader = {name: value for name, value in values.items() if name != "gradient_accumulation"}
     lines += ["dataloader_kwargs = {", *(f"    {k!r}: {v!r}," for k, v in loader.items()), "}"]
     if "gradient_accumulation" in values:
@@ -60,7 +96,7 @@ def _arguments(values: Mapping[str, Any], env: Mapping[str, str]) -> str:
 
 def _variables(values: Mapping[str, Any], env: Mapping[str, str]) -> str:
     known = {name: plain(value) for name, value in values.items() if value is not None}
-    return "".join(f"export {k}={shlex.quote(text)}\n" for k, text in {**known, **env}.items())
+    return "".join(f"export {k}={_in_shell(text)}\n" for k, text in {**known, **env}.items())
 
 
 def _json(values: Mapping[str, Any], env: Mapping[str, str]) -> str:
@@ -147,7 +183,9 @@ def _require_distinct(names: Sequence[str]) -> None:
                 raise UsageError(f"'{name}' clashes with '{other}'.", remedy)
 
 
-def export(config: Config, format_name: str, pairs: Sequence[str]) -> Export:
+def export(
+    config: Config, format_name: str, pairs: Sequence[str], path: Path = Path("dltune.yaml")
+) -> Export:
     if format_name not in FORMATS:
         remedy = suggest(format_name, FORMATS, f"The formats are: {', '.join(FORMATS)}.")
         raise UsageError(f"There is no format '{format_name}'.", remedy)
@@ -180,4 +218,5 @@ def export(config: Config, format_name: str, pairs: Sequence[str]) -> Export:
     if config.env and not chosen.has_env:
         variables = ", ".join(config.env)
         warnings.append(f"this export has no place for {variables}. Use --format env too.")
-    return Export(chosen.write({names[name]: values[name] for name in kept}, config.env), warnings)
+    named = {names[name]: values[name] for name in kept}
+    return Export(chosen.write(named, _env_without_secrets(config, path)), warnings)

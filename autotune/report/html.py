@@ -6,11 +6,11 @@ from typing import Any
 import jinja2
 
 from autotune.core.record import Record
+from autotune.core.secrets.records import masked
 from autotune.core.units import format_duration, format_rate
 from autotune.report import advice, wording
 from autotune.report.charts import charts
 from autotune.report.literal import literal
-from autotune.report.secrets import masked
 
 
 def _shown(value: Any) -> Any:

@@ -1,13 +1,17 @@
-"""Text from users and their code is shown as it is, and can never drive a terminal."""
+"""Text from users and their code is shown as it is, less its secrets, and can never drive
+a terminal. All that people read passes here."""
 
 import json
 from typing import Any
 
+from autotune.core.secrets.masking import mask
+
 
 def literal(text: str) -> str:
-    """Spell out control characters. Line breaks stay."""
+    """Mask secrets, and spell out control characters. Line breaks stay."""
     return "".join(
-        c if c.isprintable() or c == "\n" else "    " if c == "\t" else ascii(c)[1:-1] for c in text
+        c if c.isprintable() or c == "\n" else "    " if c == "\t" else ascii(c)[1:-1]
+        for c in mask(text)
     )
 
 

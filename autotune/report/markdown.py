@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from autotune.core.finding import Finding
 from autotune.core.record import Record
+from autotune.core.secrets.records import masked
 from autotune.report import advice, wording
 from autotune.report.literal import literal, one_line
-from autotune.report.secrets import masked
 
 _MAX_FINDINGS = 50  # GitHub drops a step summary over 1 MiB
 _MARKS = {"ok": "✅", "inconclusive": "⚠️"}

@@ -1,11 +1,14 @@
 """How to apply the answer: what changes, and the code or command to paste."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from autotune.core import placeholders, shell
 from autotune.core.job import is_live, live_name
 from autotune.core.record import Record
+from autotune.core.secrets.records import stored
+from autotune.core.secrets.templates import Template
 from autotune.report.wording import as_settings
 
 Step = tuple[str, list[str]]  # a heading, and the lines below it
@@ -16,14 +19,18 @@ def next_steps(record: Record, config_path: Path | None) -> Iterator[Step]:
     if record.changes is not None:
         yield _changes(record)
     file = [str(config_path)] * (config_path != Path("dltune.yaml"))
-    job, check = record.job, ["dltune", "check", *file]
+    job = record.job.model_copy(update={"command": stored(record).job.get("command")})
+    check = ["dltune", "check", *file]
+    if config_path and (unset := _unset_variables(record)):
+        yield "Secrets are not stored. Export them first:", list(map(shell.assignment, unset))
     if not job.command:
         yield "In your code:", _snippet(record, config_path)
-    elif own := _own_command(record):
-        yield "Train with:", [shell.with_variables(record.env, _with_folder(own))]
-        check += ["--", *record.train_command] if record.changes and record.train_command else []
+    elif own := _own_command(record, job.command):
+        yield "Train with:", [shell.with_variables(record.env, _to_paste(own, record))]
+        if record.changes and record.train_command:
+            check += ["--", *record.train_command]
     elif config_path:
-        run = ["dltune", "run", *file, "--", *_with_folder(job.script_command)]
+        run = ["dltune", "run", *file, "--", *_to_paste(job.script_command, record)]
         yield "Train with this, which applies them all and watches the run:", [shell.join(run)]
     if not config_path:
         return
@@ -39,20 +46,31 @@ def _changes(record: Record) -> Step:
         unreached = "; no flag or line of yours was seen to set it" * (not one.words)
         words = one.words or f"{one.setting}={one.after!r}"
         lines.append(f"{words}  (was {one.before!r}{unreached})")
-    lines += [shell.assignment(name, value) for name, value in record.env.items()]
+    lines += [shell.assignment(name, value) for name, value in record.tuned_env.items()]
     return ("What changes:", lines) if lines else ("Your settings need no change.", [])
 
 
-def _own_command(record: Record) -> list[str] | None:
-    command = record.job.command or []
+def _variables(record: Record) -> list[str]:
+    templates = [*record.job._templates.values(), *record.env.values()]
+    return [name for one in templates if isinstance(one, Template) for name in one.names]
+
+
+def _unset_variables(record: Record) -> list[str]:
+    return [name for name in dict.fromkeys(_variables(record)) if name not in os.environ]
+
+
+def _own_command(record: Record, command: list[str]) -> list[str] | None:
     if not placeholders.knobs(command):
         return record.train_command
     chosen, accumulation = as_settings(record.dataloader), record.gradient_accumulation
     return placeholders.fill(command, chosen, record.job.ranks, accumulation, "{scratch}")
 
 
-def _with_folder(command: list[str]) -> list[str]:
-    return [word.replace("{scratch}", "OUTPUT_FOLDER") for word in command]
+def _to_paste(command: list[str], record: Record) -> list[str]:
+    """Name a folder for {scratch}, and let the shell fill in the variables that hold secrets."""
+    references = [f"${{{name}}}" for name in _variables(record)]
+    words = (word.replace("{scratch}", "OUTPUT_FOLDER") for word in command)
+    return [Template(word) if any(one in word for one in references) else word for word in words]
 
 
 def _snippet(record: Record, config_path: Path | None) -> list[str]:

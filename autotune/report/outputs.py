@@ -1,31 +1,51 @@
 """The files that `profile` and `report` write, which replace none but dltune's own."""
 
 import contextlib
+import filecmp
+import itertools
+import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+import shutil
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.core.config import Config
 from autotune.core.disk import OUTPUT_REMEDY, require_space
 from autotune.core.errors import UsageError
+from autotune.core.job import Job
 from autotune.core.record import Record
-from autotune.core.yaml_text import Document
+from autotune.core.schema import validate
+from autotune.core.secrets.masking import secrets_in_texts, without_named_secrets
+from autotune.core.whole_file import is_unedited, was_written_by_dltune
+from autotune.core.yaml_text import Document, read_text
 from autotune.report.config_text import config_text
 from autotune.report.files import require_writable, write_atomically
-from autotune.report.secrets import masked
 
 _HEAD_BYTES = 1024
 _RECORD_START = re.compile(rb'\s*{\s*"version": \d+,\s*"command": "\w+",\s*"status"')
 _REPORT_START = re.compile(rb"## \S+ dltune \w+: |<!doctype html>.*<title>dltune \w+: ", re.DOTALL)
 
 
+def _typed_job(path: Path) -> Job | None:
+    data = Document.parse(read_text(path), str(path), allows_unset=True).data
+    job = validate(Config, data, str).job
+    return job if job.target or job.command else None
+
+
 def _is_config(path: Path) -> bool:
-    """A file typed by hand counts too, since `profile --config FILE` may replace it."""
-    data = Document.read(path, resolves=False).data
-    job = data.get("job") if isinstance(data, dict) else None
-    is_ours = isinstance(job, dict) and set(data) <= set(Config.model_fields)
-    return is_ours and bool({"target", "command"} & set(job or ()))
+    return was_written_by_dltune(read_text(path)) or bool(_typed_job(path))
+
+
+def _is_for_another_job(path: Path, job: Job) -> bool:
+    """Whether a file that was typed by hand is for a job that its user may be training with it."""
+    if not (path.is_file() and path.stat().st_size) or was_written_by_dltune(read_text(path)):
+        return False
+    one, other = (
+        without_named_secrets(each.model_dump(include={"target", "command", "args", "model"}))
+        for each in (_typed_job(path) or Job(), job)
+    )
+    return bool(one != other)
 
 
 def _is_record(path: Path) -> bool:
@@ -78,14 +98,25 @@ class Outputs:
         return self.config.with_name(f".{self.config.stem}.journal")
 
     @contextlib.contextmanager
-    def claimed(self, force: bool) -> Iterator[None]:
-        """Keep other searches from these files, once it is known that they may be written."""
+    def claimed(
+        self, force: bool, job: Job | None = None, source: Path | None = None
+    ) -> Iterator[None]:
+        """Keep other searches from these files, once it is known that they may be written.
+
+        ``source`` is the file that the job was taken from.
+        """
         import filelock  # only now: it is slow to import
 
         if self.config.suffix.lower() == ".json":
             remedy = "Give -o a name ending in .yaml."
             raise UsageError(f"{self.config} is where the record would go.", remedy)
-        require_replaceable(self.config, _is_config, force)
+        is_meant = force or bool(source and self.config.exists() and source.samefile(self.config))
+        require_replaceable(self.config, _is_config, is_meant)
+        if job and not is_meant and _is_for_another_job(self.config, job):
+            raise UsageError(
+                f"{self.config} would be replaced, and was typed by hand for another job.",
+                "Give this job a file of its own with -o, or pass --force.",
+            )
         for record in (self.record, self.failed_record):
             require_replaceable(record, _is_record, force)
         lock = filelock.FileLock(path := self.journal.with_suffix(".lock"), timeout=0)
@@ -105,13 +136,43 @@ class Outputs:
                 path.unlink()
             lock.release()
 
-    def save(self, record: Record, templates: Mapping[str, str]) -> None:
+    def save(self, record: Record) -> Record:
+        """Write the files, and return the record with a note of any copy that was kept."""
         if record.status == "ok":
-            write_atomically(self.record, masked(record).to_json())
-            write_atomically(self.config, config_text(record, templates))
+            text = config_text(record)
+            if copy := _keep_copy(self.config):
+                notes = [*record.notes, _note_of_copy(self.config, copy)]
+                record = record.model_copy(update={"notes": notes})
+            write_atomically(self.record, record.to_json())
+            write_atomically(self.config, text)
             if _is_replaceable(self.failed_record, _is_record):
                 self.failed_record.unlink(missing_ok=True)
         else:
-            write_atomically(self.failed_record, masked(record).to_json())
+            write_atomically(self.failed_record, record.to_json())
         if record.status != "inconclusive":
             self.journal.unlink(missing_ok=True)
+        return record
+
+
+def _note_of_copy(path: Path, copy: Path) -> str:
+    note = f"The earlier {path} may hold what you typed, so it is kept as {copy}."
+    with contextlib.suppress(UsageError):
+        if secrets_in_texts([read_text(copy)]):
+            note += " A secret is typed in it: delete it once you have exported that."
+    return note
+
+
+def _keep_copy(path: Path) -> Path | None:
+    """Copy a file, unless it is just as dltune wrote it. No earlier copy is replaced."""
+    if _is_replaceable(path, lambda one: is_unedited(read_text(one))):
+        return None
+    names = (f"{path.stem}.kept{f'-{n}' if n > 1 else ''}{path.suffix}" for n in itertools.count(1))
+    copy = next(
+        one
+        for one in map(path.with_name, names)
+        if not os.path.lexists(one) or (one.is_file() and filecmp.cmp(path, one, shallow=False))
+    )
+    if not copy.exists():
+        copy.touch(0o600)  # a secret may have been typed into it
+        shutil.copyfile(path, copy)
+    return copy

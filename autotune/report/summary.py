@@ -1,7 +1,6 @@
 """What a run ends with in the terminal."""
 
 import contextlib
-import sys
 from pathlib import Path
 
 from rich.console import Console, RenderableType
@@ -12,11 +11,11 @@ from rich.text import Text
 from autotune.core.errors import UsageError
 from autotune.core.finding import Finding
 from autotune.core.record import Record
+from autotune.core.secrets.records import masked, masked_finding
 from autotune.core.units import format_duration
 from autotune.report import advice, wording
 from autotune.report.literal import literal, one_line
 from autotune.report.next_steps import next_steps
-from autotune.report.secrets import known_secrets, mask, masked
 
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
 _STATUS_STYLES = {"ok": "bold green", "inconclusive": "bold yellow"}
@@ -103,11 +102,12 @@ def print_news(console: Console, news: Finding | str) -> None:
     """Print amid a real run's own output: in one write, in whole lines, and never failing."""
     lines = [f"dltune: {one_line(news)}"] if isinstance(news, str) else _finding_lines(news)
     with contextlib.suppress(OSError, ValueError):
-        console.file.write(mask("".join(f"{line}\n" for line in lines), known_secrets(sys.argv)))
+        console.file.write("".join(f"{line}\n" for line in lines))
         console.file.flush()
 
 
 def _finding_lines(finding: Finding) -> list[str]:
+    finding = masked_finding(finding)
     stack = literal(finding.stack or "").splitlines()
     details = [one_line(wording.whereabouts(finding)), *(f"  {line}" for line in stack)]
     return [

@@ -87,7 +87,7 @@ def speed(record: Record) -> str | None:
         return f"{text}. Tuned: {format_rate(tuned)}" if tuned else text
     spread = _relative_spread(measured.interval)
     text = f"{format_rate(rate)} ± {format_rate(rate * spread)} samples/s"
-    if record.baseline == record.dataloader and not record.env:
+    if record.baseline == record.dataloader and not record.tuned_env:
         had_rivals = any(t.samples_per_s and t.dataloader != record.baseline for t in record.trials)
         outcome = "nothing was clearly faster" if had_rivals else "nothing else was timed"
         return f"{text}. Keep what you have: {outcome}"
@@ -226,7 +226,8 @@ def settings(record: Record) -> list[tuple[str, str, str]]:
         steps = str(record.gradient_accumulation)
         rows.append(("gradient_accumulation", steps, "keeps the effective batch size"))
     why = "stops threads fighting over cores" if record.command == "profile" else ""
-    return rows + [(name, value, why) for name, value in record.env.items()]
+    typed = dict.fromkeys(record.typed_env or (), "from your file")
+    return rows + [(name, value, typed.get(name, why)) for name, value in record.env.items()]
 
 
 def whereabouts(finding: Finding) -> str:

@@ -9,6 +9,7 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from autotune.core.answers import Setup
 from autotune.core.errors import UsageError
 from autotune.core.job import Job, differing_options
+from autotune.core.secrets.masking import without_named_secrets
 from autotune.stages.context import Context
 from autotune.stages.probe import Probe, time_samples
 from autotune.tune.study import Study
@@ -23,8 +24,8 @@ def _open(path: Path) -> Study:
 
 
 def _digests(job: Job) -> dict[str, str]:
-    """The values themselves are not kept, since they may hold a secret."""
-    options = job.given(*_MAY_DIFFER)
+    """Even a digest would give a weak password away, and a new token makes no other search."""
+    options = without_named_secrets(job.given(*_MAY_DIFFER))
     return {key: hashlib.sha256(repr(value).encode()).hexdigest() for key, value in options.items()}
 
 

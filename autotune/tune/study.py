@@ -1,7 +1,7 @@
 """The Optuna study: the only list of a race's trials, kept in a journal if there is one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import optuna
@@ -11,6 +11,7 @@ from optuna.trial import FrozenTrial, TrialState
 from pydantic import PlainSerializer, TypeAdapter
 
 from autotune.core.finding import Finding
+from autotune.core.secrets.records import masked_finding
 from autotune.tune.estimates import Measurement
 from autotune.tune.selection import Standings
 from autotune.wire.heartbeat import MAX_WORKERS
@@ -132,7 +133,8 @@ class Study:
                 running.suggest_int(name, knob.low, knob.high)
             elif isinstance(knob, CategoricalDistribution):
                 running.suggest_categorical(name, knob.choices)
-        running.set_user_attr("trial", _TRIAL.dump_python(trial, mode="json"))
+        kept = replace(trial, finding=trial.finding and masked_finding(trial.finding))
+        running.set_user_attr("trial", _TRIAL.dump_python(kept, mode="json"))
         if set_constraint := getattr(running, "set_constraint", None):  # from Optuna 5
             set_constraint("fault", float(trial.finding is not None))
         rate = trial.measurement.samples_per_s if trial.measurement else 0.0

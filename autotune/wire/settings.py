@@ -57,6 +57,6 @@ class Settings:
             self.pin_memory and "pinned",
             self.multiprocessing_context,
             not self.in_order and "any order",
-            self.env and "threads capped",
+            any("THREADS" in name for name, _ in self.env) and "threads capped",
         )
         return ", ".join(part for part in parts if part)

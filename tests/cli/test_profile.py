@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 from PIL import Image
-from running import ROOT, Run, dltune, wait_until
+from running import ROOT, SAMPLES, Run, dltune, wait_until
 
 import autotune
 
@@ -181,7 +181,7 @@ def test_the_python_api_builds_the_dataset_at_most_four_times(folder, monkeypatc
     ids=lambda value: "-".join(value) if isinstance(value, list) else "",
 )
 def test_bad_input_gets_one_message_and_changes_nothing(folder, arguments, says):
-    (folder / "dltune.yaml").write_text("job: {target: precious}")
+    (folder / "dltune.yaml").write_bytes(earlier := (SAMPLES / "version-1.yaml").read_bytes())
 
     result = dltune(folder, "profile", *arguments, "--json")
 
@@ -190,7 +190,7 @@ def test_bad_input_gets_one_message_and_changes_nothing(folder, arguments, says)
     assert "autotune/" not in result.stderr and "\x1b" not in result.stderr
     assert (result.record["status"], result.record["trials"]) == ("error", [])
     assert [path.name for path in folder.glob("*dltune*")] == ["dltune.yaml"]
-    assert (folder / "dltune.yaml").read_text() == "job: {target: precious}"
+    assert (folder / "dltune.yaml").read_bytes() == earlier
 
 
 def test_without_torchvision_the_remedy_keeps_the_users_torch(folder):

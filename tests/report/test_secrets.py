@@ -1,92 +1,358 @@
-"""Secrets are masked in what people read, and the config stays runnable."""
+"""A secret is written nowhere, and the config stays runnable. Every secret here is made up."""
+
+import io
+import json
+import pickle
+import subprocess
+import sys
+import traceback
 
 import pytest
+from rich.console import Console
 from running import dltune
 
 import autotune
-from autotune.core.record import Record
+from autotune import api
+from autotune.core.config import read_config
+from autotune.core.events import Notice
+from autotune.core.finding import make_finding
+from autotune.core.job import Job
+from autotune.core.record import Record, load_record
 from autotune.report.config_text import config_text
+from autotune.report.exports import export
 from autotune.report.html import html
 from autotune.report.markdown import markdown
-from autotune.report.secrets import mask, masked, warning_of_secrets
+from autotune.report.next_steps import next_steps
+from autotune.report.progress import Progress
+from autotune.report.secrets import masked, remember_variables, secret_findings
+from autotune.report.summary import print_news
+from autotune.stages.journal import new_study, resumed_study
+from autotune.tune.study import Trial
+from autotune.wire.settings import Settings
 
-DATA = """
-class Rows(list):
-    def __init__(self, token, fails=False):
-        super().__init__(range(64))
-        assert not fails, f"{token} was refused"
-"""
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "env HF_TOKEN=FAKE1 python train.py",
-        "train.py --api-key FAKE1 --lr 1",
-        "train.py +logger.wandb_key=FAKE1",
-        "404 for https://me:FAKE1@example.invalid/x",
-        "https://example.invalid/x?a=1&X-Amz-Signature=FAKE1&b=2",
-        "{'password': 'FAKE1'}",
-        "Rows(token='FAKE1')",
-        "Authorization: Bearer FAKE1FAKE1",
-        "refused hf_FAKE1aaaaaaaaaaaaaaaaaaaaaaaaa",
-    ],
-)
-def test_a_secret_is_masked(text):
-    assert "FAKE1" not in mask(text) and "***" in mask(text)
+FAKE = "Fake00notreal"
+LOADER = {"num_workers": 0}
+posix_shell = pytest.mark.skipif(sys.platform == "win32", reason="it needs sh")
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "--tokenizer gpt2 --max-tokens 4096 --pad-token [PAD] --key image --use-auth-token --fp16",
-        "pad_token_id=50256 use_auth_token=true bypass=all sort_key=length",
-        "https://example.invalid:8080/a@b git@example.invalid:x/y",
-    ],
-)
-def test_what_only_looks_alike_stays(text):
-    assert mask(text) == text
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "dltune.yaml"
+
+
+def tuned(job, **parts):
+    return Record(status="ok", job=job, dataloader=LOADER, **parts)
+
+
+def all_that_shows(record):
+    safe = masked(record)
+    shown = [str(safe), repr(safe), str(safe.model_dump()), str(pickle.dumps(safe))]
+    rendered = [markdown(record), html(record), *record._repr_mimebundle_().values()]
+    return "\n".join([*shown, *rendered, record.to_json(), config_text(record)])
 
 
 def test_a_secret_is_masked_wherever_it_has_spread():
-    job = {"command": ["python", "train.py", "--password", "FAKE two words"]}
-    finding = {"code": "hang", "message": "FAKE two words is wrong", "remedy": "-"}
-    record = Record(status="ok", job=job, findings=[finding], train_command=job["command"])
-
-    for text in (markdown(record), html(record), masked(record).to_json()):
-        assert "FAKE" not in text and "two words" not in text
-    assert "FAKE two words" in config_text(record)
-    assert warning_of_secrets(record, ()).findings[-1].code == "secret"
-
-
-def test_a_value_from_the_environment_is_never_written(tmp_path):
-    (tmp_path / "data.py").write_text(DATA)
-    job = "job: {target: 'data:Rows', args: {token: !env HUB}, num_workers: 0, epochs: 2}"
-    (tmp_path / "dltune.yaml").write_text(job)
-    env = {"HUB": "FAKE1", "GITHUB_STEP_SUMMARY": "summary.md"}
-
-    tuned = dltune(tmp_path, "profile", "--config", "dltune.yaml", "--json", env=env)
-    failed = dltune(tmp_path, "check", "--json", "--arg", "fails=true", env=env)
-    unset = dltune(tmp_path, "check")
-
-    assert (tuned.status, tuned.findings("secret")) == (0, []), tuned
-    assert "*** was refused" in failed.stderr
-    texts = [path.read_text() for path in tmp_path.glob("*.*")]
-    assert "FAKE1" not in "".join(
-        [*texts, tuned.stdout, tuned.stderr, failed.stdout, failed.stderr]
+    command = ["python", "train.py", "--password", "Fake two words"]
+    stack = f'connect(api_key="{FAKE}")'
+    record = tuned(
+        Job(command=command),
+        train_command=command,
+        findings=[make_finding("hang", f"{FAKE} and Fake two words are wrong", "-", stack=stack)],
+        hotspots=[{"label": f"get({FAKE!r})", "share": 1}],
+        changes=[{"setting": "num_workers", "words": f"Rows({FAKE!r}, workers=2)"}],
+        notes=[FAKE],
+        env={"WANDB_API_KEY": "Fake1"},
+        trials=[{"stage": "a", "dataloader": {}, "outcome": "ok", "env": {"HF_TOKEN": "Fake2"}}],
     )
-    assert unset.status == 2 and "HUB is not set" in unset.stderr
+
+    assert "Fake" not in all_that_shows(record) and "two words" not in all_that_shows(record)
 
 
-def test_a_variable_stays_one_word_of_a_command_and_is_written_back(tmp_path, monkeypatch):
+def test_a_weak_password_leaves_the_words_that_programs_compare(tmp_path, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "secret")
+    record = tuned(Job(), findings=[make_finding("secret", "secret was refused", "-")])
+    (tmp_path / "record.json").write_text(record.to_json())
+
+    (finding,) = load_record(tmp_path / "record.json").findings
+
+    assert (finding.code, finding.message) == ("secret", "*** was refused")
+
+
+def test_what_came_from_the_environment_is_secret_whatever_its_name(path, monkeypatch):
+    monkeypatch.setenv("WHERE", "fake.example.invalid")
+    path.write_text(
+        "job: {command: [a, !env WHERE], allow_network: !env WHERE, loader: !env '${WHERE}:3'}"
+    )
+    record = tuned(autotune.load(path).job, notes=["fake.example.invalid said no"])
+    path.with_suffix(".json").write_text(record.to_json())
+
+    assert "fake.example" not in all_that_shows(record)
+    assert load_record(path.with_suffix(".json")).notes == ["*** said no"]
+
+
+def test_a_short_value_is_masked_and_restored_only_at_its_own_key(path, monkeypatch):
+    monkeypatch.setenv("FOLD", "1")
+    monkeypatch.setenv("SPLIT", "train2017")
+    path.write_text(
+        "job: {target: 'a:b', epochs: !env FOLD, args: {fold: !env FOLD, split: !env SPLIT,\n"
+        "  root: /data/1/train2017, level: '1', other: !env FOLD}}"
+    )
+    job = autotune.load(path).job.with_options({"args": {"other": "2"}, "budget": "1m"})
+    record = tuned(job, notes=["1 of 1"])
+
+    text, safe = config_text(record), masked(record)
+
+    for line in ("epochs: !env FOLD", "fold: !env FOLD", "root: /data/1/train2017", 'other: "2"'):
+        assert f" {line}\n" in text
+    assert (safe.job.args["fold"], safe.job.args["level"], safe.notes) == ("***", "1", ["1 of 1"])
+
+
+def test_a_short_value_in_a_command_is_masked_only_after_its_flag(path, monkeypatch):
+    monkeypatch.setenv("N", "1")
+    path.write_text("job:\n  command: !env a --fold ${N} --seed 1 part=${N} lr=1")
+    shown = masked(tuned(autotune.load(path).job)).job.command
+    assert shown == ["a", "--fold", "***", "--seed", "1", "part=***", "lr=1"]
+
+
+@pytest.mark.parametrize(
+    ("options", "held", "line", "to_export"),
+    [
+        ({"args": {"token": FAKE}}, {"HF_TOKEN": FAKE}, "token: !env HF_TOKEN", {}),
+        ({"args": {"token": FAKE}}, {"BLAND": FAKE}, "token: !env BLAND", {}),
+        ({"args": {"bland": FAKE}}, {"HF_TOKEN": FAKE}, "bland: !env HF_TOKEN", {}),
+        ({"args": {"token": FAKE}}, {}, "token: !env DLTUNE_TOKEN", {"DLTUNE_TOKEN": FAKE}),
+        (
+            {"args": {"password": "fakeuser"}},
+            {"LOGNAME": "fakeuser", "DLTUNE_PASSWORD": "another one"},
+            "password: !env DLTUNE_PASSWORD_2",
+            {"DLTUNE_PASSWORD_2": "fakeuser"},
+        ),
+        (
+            {"model": "m", "args": {"token": FAKE}, "model_args": {"hub": {"token": "Fake2"}}},
+            {},
+            "token: !env DLTUNE_TOKEN_2",
+            {"DLTUNE_TOKEN": FAKE, "DLTUNE_TOKEN_2": "Fake2"},
+        ),
+        (
+            {"args": {"url": f"db://me:{FAKE}@host/${{x}}"}},
+            {},
+            'url: !env "db://me:${DLTUNE_PASSWORD}@host/${$}{x}"',
+            {"DLTUNE_PASSWORD": FAKE},
+        ),
+        (
+            {"args": {"url": f"db://me:{FAKE}@host"}},
+            {"DATABASE_URL": f"db://me:{FAKE}@host"},
+            "url: !env DATABASE_URL",
+            {},
+        ),
+        (
+            {"target": None, "command": ["env", "MY_TOKEN=Fake", "a", "--api-key", "Fake 'b'"]},
+            {},
+            '[env, !env "MY_TOKEN=${MY_TOKEN}", a, --api-key, !env DLTUNE_API_KEY]',
+            {"MY_TOKEN": "Fake", "DLTUNE_API_KEY": "Fake 'b'"},
+        ),
+        ({"args": {"key": "image", "max_tokens": 512}}, {"K": "image"}, "key: image", {}),
+    ],
+)
+def test_a_secret_in_an_argument_is_stored_as_a_variable(
+    path, monkeypatch, options, held, line, to_export
+):
+    for name, value in held.items():
+        monkeypatch.setenv(name, value)
+    record = tuned(Job().with_options({"target": "a:b"} | options))
+
+    path.write_text(text := config_text(record))
+
+    assert f" {line}\n" in text and "fake" not in text.lower()
+    asked = [one.remedy for one in secret_findings(record) if one.severity == "warning"]
+    steps = str(list(next_steps(masked(record), path)))
+    assert len(asked) == len(to_export)
+    assert all(f"{name}=..." in str(asked) and f"{name}=..." in steps for name in to_export)
+    for name, value in to_export.items():
+        monkeypatch.setenv(name, value)
+    again = autotune.load(path).job
+    assert again.given() == record.job.given()
+    assert config_text(tuned(again)) == text and not secret_findings(tuned(again))
+
+
+def test_a_secret_that_is_typed_beside_a_variable_is_not_stored_either(path, monkeypatch):
+    monkeypatch.setenv("DB_HOST", "host")
+    path.write_text(f"job: {{args: {{url: !env 'db://me:{FAKE}@${{DB_HOST}}/x'}}}}")
+    text = config_text(tuned(autotune.load(path).job))
+    assert 'url: !env "db://me:${DLTUNE_PASSWORD}@${DB_HOST}/x"' in text
+
+
+def test_a_variable_stays_one_word_of_a_command_and_is_written_back(path, monkeypatch):
     monkeypatch.setenv("KEY", "a 'b'; c")
-    path = tmp_path / "job.yaml"
     path.write_text("job:\n  command: !env python train.py --key=${KEY}")
 
     job = autotune.load(path).job
-    path.write_text(config_text(Record(status="ok", job=job), job._templates))
+    path.write_text(config_text(tuned(job)))
 
     assert (
         job.command == autotune.load(path).job.command == ["python", "train.py", "--key=a 'b'; c"]
     )
     assert "${KEY}" in path.read_text()
+
+
+def test_a_variable_is_needed_only_by_what_uses_it(path):
+    path.write_text(
+        "dataloader: {num_workers: 3}\njob:\n  target: a:b\n  args: {token: !env NOT_SET}"
+    )
+
+    config = autotune.load(path)
+
+    assert (config.dataloader, config.job.target) == ({"num_workers": 3}, "a:b")
+    assert "***" not in f"{config} {config.model_dump()} {pickle.loads(pickle.dumps(config))}"
+    assert "--num-workers 3" in export(read_config(path), "args", []).text
+    assert api.search_for(path, {"args": {"token": FAKE}}).job.args == {"token": FAKE}
+    for use in (lambda: config.job.args, lambda: autotune.check(path, args={"side": 1})):
+        with pytest.raises(autotune.UsageError, match=r"line 4: .* NOT_SET is not set"):
+            use()
+
+
+def test_settings_never_get_a_stand_in_for_a_variable(path):
+    path.write_text("dataloader: {num_workers: 3}\nenv: {A: !env NOT_SET}")
+    for use in (autotune.load(path).apply_env, lambda: read_config(path)):
+        with pytest.raises(autotune.UsageError, match="NOT_SET is not set"):
+            use()
+    path.write_text("dataloader: {num_workers: !env NOT_SET}")
+    with pytest.raises(autotune.UsageError, match="NOT_SET is not set"):
+        autotune.load(path)
+
+
+def test_a_config_holds_its_secrets_and_prints_none(path):
+    path.write_text(f"env: {{HF_TOKEN: Fake1}}\njob: {{args: {{token: {FAKE}}}}}")
+    config = autotune.load(path)
+    assert (config.env, config.job.args) == ({"HF_TOKEN": "Fake1"}, {"token": FAKE})
+    assert "Fake" not in f"{config} {config!r} {config.job}"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [f"job: [{'x' * 35}, {{token: {FAKE}}}]", f"job: {{loader: {FAKE}, args: {{pw: {FAKE}}}}}"],
+)
+def test_a_refusal_holds_no_secret(path, text):
+    path.write_text(text)
+    for call in (autotune.load, autotune.check):
+        with pytest.raises(autotune.UsageError) as raised:
+            call(path)
+        assert "Fake" not in repr(raised.value) + "".join(traceback.format_exception(raised.value))
+
+
+@posix_shell
+def test_the_command_to_paste_works(path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", 'Fake "a" $b')
+    command = ["printf", "%s|", "--token", 'Fake "a" $b', '--header=$x: Fake "a" $b']
+    record = masked(tuned(Job(command=command), train_command=command))
+
+    (line,) = dict(next_steps(record, path))["Train with:"]
+
+    assert "Fake" not in line
+    assert subprocess.check_output(["sh", "-c", line], text=True) == "|".join([*command[2:], ""])
+
+
+def test_the_code_to_paste_works(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", FAKE)
+    args = {"token": FAKE, "db": {"url": f"db://me:{FAKE}@host/{{a}}"}, "side": 8}
+    line = f"built = dict({', '.join(f'{key}={value!r}' for key, value in args.items())})"
+
+    code = "\n".join(masked(masked(tuned(Job(args=args), snippet=[line]))).snippet)
+
+    exec(code, names := {})
+    assert "Fake" not in code and names["built"] == args
+
+
+@posix_shell
+@pytest.mark.parametrize("format_name", ["env", "python"])
+def test_an_export_holds_no_secret_and_works(path, monkeypatch, format_name):
+    monkeypatch.setenv("BLAND", "Fake 'one'")
+    monkeypatch.setenv("HELD_TOKEN", "Fake3")
+    env = "{A: !env 'x ${BLAND}', B_TOKEN: Fake $two, C_TOKEN: Fake3, D: plain}"
+    path.write_text(f"dataloader: {{num_workers: 0}}\nenv: {env}")
+
+    text = export(read_config(path), format_name, [], path).text
+
+    command = ["sh", "-c", f"{text}env"]
+    if format_name == "python":
+        command = [sys.executable, "-c", f"{text}os.system('env')"]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    assert "Fake" not in text
+    assert {"A=x Fake 'one'", "B_TOKEN=Fake $two", "C_TOKEN=Fake3", "D=plain"} <= set(lines)
+
+
+def test_progress_and_news_are_masked(path, monkeypatch):
+    monkeypatch.setenv("BLAND", FAKE)
+    monkeypatch.setenv("FOLD", "7")
+    path.write_text("env: {A: !env BLAND, PART: !env FOLD}")
+    autotune.load(path)
+    console = Console(file=io.StringIO())
+
+    Progress(console, ())(Notice(f"{FAKE} was refused"))
+    print_news(console, "PART=7 is set, for 7 workers.")
+    print_news(console, make_finding("hang", "Fake22x hangs", "-", stack="f(token='Fake22x')"))
+
+    assert "Fake" not in console.file.getvalue()
+    assert "PART=*** is set, for 7 workers." in console.file.getvalue()
+
+
+def test_the_journal_holds_no_secret_and_resumes_with_a_new_one(tmp_path):
+    journal, job = tmp_path / "journal", Job().with_options({"args": {"token": FAKE, "side": 1}})
+    finding = make_finding("sample-error", f"{FAKE} was refused", "-", stack="f(pwd='Fake2')")
+
+    new_study(journal, job).tell(Trial(Settings(1), finding=finding))
+
+    assert "Fake" not in journal.read_text()
+    (trial,) = resumed_study(journal, job.with_options({"args": {"token": "Fake3"}})).trials()
+    assert trial.finding.message == "*** was refused"
+    with pytest.raises(autotune.UsageError, match="had another args"):
+        resumed_study(journal, job.with_options({"args": {"side": 2}}))
+
+
+def test_the_report_of_an_old_record_holds_no_secret(path):
+    job = {"target": "a:b", "args": {"bland": "fakevalue", "hf_key": FAKE}}
+    old = {"status": "ok", "job": job, "notes": [f"fakevalue and {FAKE} were refused"]}
+    (saved := path.with_suffix(".failed.json")).write_text(json.dumps(old))
+    path.write_text("job: {args: {bland: !env NOT_SET}}")
+
+    remember_variables(record := load_record(saved), saved)
+
+    assert "fake" not in markdown(record).lower()
+
+
+DATA = """
+import os
+
+class Rows(list):
+    def __init__(self, token, bland, fails=False):
+        super().__init__(range(64))
+        assert (token, os.environ["MY_KEY"]) == (bland + "2", os.environ["OTHER"])
+        self.fails = fails and f"{token} and {bland} were refused"
+
+    def __getitem__(self, index):
+        assert os.environ["MODE"] == "a"
+        assert not self.fails, self.fails + dict(password="Fake4")["password"][:0]
+        return index
+"""
+
+
+def test_from_end_to_end(tmp_path, monkeypatch):
+    (tmp_path / "data.py").write_text(DATA)
+    job = "job: {target: 'data:Rows', args: {bland: !env HUB}, num_workers: 0, epochs: 2}"
+    (tmp_path / "job.yaml").write_text(f"{job}\nenv: {{MODE: a, MY_KEY: !env OTHER}}")
+    env = {"HUB": "Fake1", "OTHER": "Fake3x", "GITHUB_STEP_SUMMARY": "summary.md"}
+    exported = env | {"DLTUNE_TOKEN": "Fake12"}
+
+    tuning = dltune(tmp_path, "profile", "--config", "job.yaml", "--arg", "token=Fake12", env=env)
+    unset = dltune(tmp_path, "check", env=env)
+    failed = dltune(tmp_path, "check", "--json", "--arg", "fails=true", env=exported)
+    ran = dltune(tmp_path, "run", "--", sys.executable, "-c", "print('fAKE12'.swapcase())", env=env)
+
+    assert tuning.status == 0 and "DLTUNE_TOKEN=..." in tuning.stdout, tuning
+    assert unset.status == 2 and "DLTUNE_TOKEN is not set" in unset.stderr
+    assert "*** and *** were refused" in failed.stderr, failed
+    assert (ran.status, ran.stdout) == (0, "Fake12\n")
+    texts = [one.read_text() for one in tmp_path.glob("*.*") if one.name != "data.py"]
+    texts += [text for one in (tuning, unset, failed) for text in (one.stdout, one.stderr)]
+    assert "Fake" not in "".join([*texts, ran.stderr])
+    assert "env:\n  MODE: a\n  MY_KEY: !env OTHER\n" in (tmp_path / "dltune.yaml").read_text()
