@@ -6,6 +6,7 @@ from typing import Any
 
 from autotune.core import error_text
 from autotune.core.answers import Answer
+from autotune.core.assumed import classes_argument
 from autotune.core.error_text import exhausted_resource, headline, uncaught_errors
 from autotune.core.finding import Code, Finding, Origin
 from autotune.core.job import Job
@@ -227,8 +228,7 @@ def _script_error(failed: RankError, steps: int, when: Circumstances) -> Finding
 def _classes_hint(job: Job) -> str:
     if not job.model_library:
         return ""
-    argument = "num_labels" if job.model_library == "hf" else "num_classes"
-    return f" If there are more classes, pass --model-arg {argument}=N."
+    return f" If there are more classes, pass --model-arg {classes_argument(job.model_library)}=N."
 
 
 def _step_remedy(text: str, job: Job) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from autotune.core.assumed import Assumed
+from autotune.core.assumed import VOID_LABEL, Assumed, classes_argument
 from autotune.core.job import Job
 from autotune.core.units import counted
 
@@ -10,13 +10,19 @@ _LAYOUTS = {
     "channels-last": "images have their channels last, and the step reorders them",
     "no-channel-axis": "images have no channel axis, and the step adds one",
 }
+_CLASS_SOURCES = {
+    "dataset": "as the dataset lists",
+    "samples": "by the labels of all samples",
+    "guess": "guessed from the samples that were read (or give {option})",
+    None: "as the file says",
+}
 _LOSSES = {"binary-cross-entropy": "binary cross-entropy", "mse": "mean squared error"}
 
 
 def assumptions(job: Job) -> list[str]:
     if not (assumed := job.assumed):
         return []
-    option = f"--model-arg {'num_labels' if job.model_library == 'hf' else 'num_classes'}=N"
+    option = f"--model-arg {classes_argument(job.model_library)}=N"
     return [*_model(assumed, option), *_loading(assumed), *_step(assumed)]
 
 
@@ -27,7 +33,8 @@ def _model(assumed: Assumed, option: str) -> Iterator[str]:
         outputs = f"{counted(assumed.num_classes, 'output')} and " if assumed.num_classes else ""
         yield f"targets are not class numbers, so {outputs}{_LOSSES[assumed.loss]} (or give --step)"
     elif assumed.num_classes:
-        yield f"{assumed.num_classes:,} classes; only {option} checks for a higher label"
+        source = _CLASS_SOURCES[assumed.classes_from].format(option=option)
+        yield f"{assumed.num_classes:,} classes, {source}"
     if assumed.channels:
         yield f"the model takes {counted(assumed.channels, 'channel')}, as the images have"
     if assumed.image_size:
@@ -60,5 +67,7 @@ def _step(assumed: Assumed) -> Iterator[str]:
         yield _LAYOUTS[assumed.image_layout]
     if assumed.ignore_label is not None:
         yield f"the loss ignores the label {assumed.ignore_label}"
+    if assumed.task == "segmentation" and assumed.ignore_label not in (None, VOID_LABEL):
+        yield f"the loss ignores {VOID_LABEL} too, unless there are more classes"
     if assumed.labels_are_inputs:
         yield "there are no labels, so the model learns to predict input_ids"

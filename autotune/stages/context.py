@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from autotune.core.answers import Setup
 from autotune.core.events import Activity, Listener, Notice, StageStarted, TrialFinished
 from autotune.core.finding import Finding
 from autotune.core.record import StoredTrial
 from autotune.stages.budget import Budget
+from autotune.stages.odd_labels import OddLabels
 from autotune.stages.runner import Runner
 from autotune.tune.estimates import Measurement
 from autotune.wire.settings import Settings
@@ -59,6 +60,7 @@ class Context:
     budget: Budget
     log: Log
     setup: Setup
+    odd_labels: OddLabels = field(default_factory=OddLabels)
 
     def started(self) -> Context:
         self.log.doing("importing torch, and building the dataset and model")

@@ -24,6 +24,7 @@ from autotune.stages.growth_checks import (
     may_be_fragments,
     replay,
 )
+from autotune.stages.label_check import check_labels
 from autotune.stages.longest import MEMORY_CODES, longest_of, look_up, step_on
 from autotune.stages.planned_run import in_epochs
 from autotune.stages.rehearsal_result import Observations, RehearsalResult
@@ -100,6 +101,7 @@ class Rehearsal:
                 check_samples(self._context, self._seen)
         except TrialFailed as failed:
             self._seen.findings.append(failed.finding)
+        self._seen.findings += check_labels(self._context, self._seen, self._full)
         if self._workload.script and is_worth_going_round(self._seen.findings):
             WholeRun(self._context, self._seen, self._whole_run_s, self._full).run()
         return self._seen.result()
@@ -117,6 +119,7 @@ class Rehearsal:
         except TrialFailed as failed:
             seen.peak = seen.peak.highest(failed.so_far.peak)
             seen.add_lengths(failed.so_far.lengths, is_new)
+            self._context.odd_labels.add(self._settings, failed.so_far)
             seen.session_steps = failed.so_far.steps
             failed.finding = failed.finding.but(epoch=self._real_epoch(failed))
             raise
@@ -126,6 +129,7 @@ class Rehearsal:
             self._started_s += answer.reply.spawn_s
         seen.peak = seen.peak.highest(answer.peak)
         seen.reports += answer.replies
+        self._context.odd_labels.add(self._settings, answer)
         seen.add_lengths(answer.lengths, is_new)
         self._add_readings(answer, is_new)
         self._reads += answer.reply.reads * self._job.ranks_per_node
@@ -290,8 +294,10 @@ class Rehearsal:
         return Order(start, batches, skip=order.skip | {index}, distinct=order.distinct)
 
     def _add_bad_samples(self, answer: Answer[Any]) -> None:
+        when = Circumstances(self._setup, self._settings, epoch=1)
         for note in answer.bad_samples if self._skips_bad_samples else ():
-            self._add_finding(bad_sample(note, Circumstances(self._setup, self._settings, epoch=1)))
+            if not note.odd_label:
+                self._add_finding(bad_sample(note, when))
 
     def _add_finding(self, finding: Finding) -> None:
         if (finding.code, finding.index) not in {(f.code, f.index) for f in self._seen.findings}:

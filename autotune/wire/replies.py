@@ -1,13 +1,17 @@
 """What ranks tell the supervisor: replies, failures, and notes about single samples."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from autotune.wire.frames import Raised
 from autotune.wire.handles import Handle
 from autotune.wire.heartbeat import Phase
 from autotune.wire.mark import LoaderMark
 from autotune.wire.settings import Settings
+
+MAX_ODD_LABELS = (
+    1000  # rows that are listed. Beyond those, only the first with each value is noted.
+)
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,19 @@ class StepCost:
 
 
 @dataclass(frozen=True)
+class OddLabel:
+    """A label or a token id that a named model has no place for, and that its step replaces."""
+
+    what: Literal["label", "token id"]
+    value: float
+    count: int  # of classes, or of tokens in the vocabulary
+    rank: int = 0
+    index: int | None = None  # in a stream, the position among the samples delivered
+    batch: tuple[int, ...] = ()
+    is_exact: bool = True  # or else it may be any sample of the batch
+
+
+@dataclass(frozen=True)
 class Timing:
     """The timed start of an epoch after the first. A round is one batch from each worker."""
 
@@ -114,6 +131,7 @@ class Timing:
     shutdown_s: float
     pool_cpu_share: float  # CPU time in workers' native thread pools, over their own
     had_head_start: bool = False  # the queues filled during warm-up, and lasted through the window
+    odd_labels: tuple[OddLabel, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -133,6 +151,7 @@ class EpochReport:
     distinct_samples: int = 0  # read by this process so far, where the workload has a population
     doubt: "NonFinite | None" = None  # not certain to harm the real run
     spawn_s: float = 0.0  # before it, to start workers that are not forked
+    odd_labels: tuple[OddLabel, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -221,6 +240,7 @@ class BadSample:
     loader: int = 0
     is_restarting: bool = False  # as in ProcessState
     file: str | None = None
+    odd_label: OddLabel | None = None  # in place of an error: a note outlasts a later crash
 
 
 @dataclass(frozen=True)

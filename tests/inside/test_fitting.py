@@ -6,10 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from autotune.core.assumed import Assumed
 from autotune.core.job import Job
 from autotune.inside.builtin.fitting.assumptions import assume
-from autotune.inside.builtin.fitting.steps import as_labels
 from autotune.inside.builtin.models import NamedModel, load_model
 from autotune.inside.builtin.snippet import Snippet
 from autotune.inside.builtin.step import Trainer
@@ -94,9 +92,7 @@ def test_text_is_padded_as_its_usual_collator_does(tmp_path, target, head, expec
 
 
 def test_data_that_already_fits_gets_one_line():
-    assert [line.split(";")[0] for line in assumptions(fitted("plain", CLASSIFIER))] == [
-        "4 classes"
-    ]
+    assert assumptions(fitted("plain", CLASSIFIER)) == ["4 classes, by the labels of all samples"]
 
 
 def test_what_the_user_gives_is_not_assumed():
@@ -107,12 +103,6 @@ def test_what_the_user_gives_is_not_assumed():
     assert assumptions(job) == []
     assert load_model(job).fc.out_features == 9
     assert loss_on_the_snippets_batch(job).isfinite()
-
-
-def test_a_label_too_rare_to_be_seen_is_a_class_but_an_absurd_one_stays_broken():
-    labels = torch.tensor([1, 900, -7, 2**40])
-    assert as_labels(labels, Assumed(num_classes=4)).tolist() == [1, 3, -7, 2**40]
-    assert as_labels(labels, Assumed()).tolist() == labels.tolist()
 
 
 def test_assumptions_last_until_the_data_or_the_model_changes():

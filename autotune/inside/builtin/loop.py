@@ -16,6 +16,7 @@ from autotune.core.assumed import Assumed
 from autotune.core.errors import UsageError
 from autotune.core.job import Job
 from autotune.inside.builtin.fitting.assumptions import assume
+from autotune.inside.builtin.fitting.survey import keeps_order
 from autotune.inside.builtin.live import load_live_objects
 from autotune.inside.builtin.models import NamedModel, load_model
 from autotune.inside.builtin.snippet import Snippet
@@ -94,6 +95,8 @@ def _train(launch: Launch, local_rank: int) -> None:
         link.receive()
         return
     driver = Driver(job, link, loader, device, trains=trainer.trains)
+    if trainer.fitted:
+        driver.labels.start(trainer.fitted.odd_rows, keeps_order(target))
     handles = target_handles(driver, target.built, target.location)
     for batch in serve(driver, model is not None, handles, Snippet(job, target, loader).lines()):
         try:

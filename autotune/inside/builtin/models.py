@@ -43,6 +43,11 @@ class NamedModel:
         return model
 
 
+def given_classes(job: Job) -> int | None:
+    given = NamedModel(job).given("num_classes") if job.model_library else None
+    return given if isinstance(given, int) else None
+
+
 def load_model(job: Job) -> torch.nn.Module | None:
     if job.model is None:
         return None

@@ -11,6 +11,7 @@ from autotune.core.job import Job
 from autotune.inside import batches
 from autotune.inside.builtin.fitting.steps import FittedStep
 from autotune.inside.builtin.losses import DefaultStep
+from autotune.inside.builtin.models import given_classes
 from autotune.inside.builtin.user_code import resolve
 from autotune.inside.driver.device import Device
 
@@ -44,6 +45,7 @@ class Trainer:
         self._objective: Any = None
         self._optimizer: torch.optim.Optimizer | None = None
         self._batches_accumulated = 0
+        self.fitted: FittedStep | None = None
         if model is not None:
             self._objective = _Objective(model, self._step_function(model))
             with blamed_on_user(f"Moving the model to {self._device}"):
@@ -51,8 +53,9 @@ class Trainer:
 
     def _step_function(self, model: torch.nn.Module) -> Any:
         if not self._job.step:
-            assumed = self._job.assumed
-            return FittedStep(model, assumed) if assumed and assumed.task else DefaultStep(model)
+            if (assumed := self._job.assumed) and assumed.task:
+                self.fitted = FittedStep(model, assumed, given_classes(self._job))
+            return self.fitted or DefaultStep(model)
         step = resolve(self._job.step, "--step")
         if not callable(step):
             remedy = "Name a function step(model, batch) that returns the loss."

@@ -14,6 +14,7 @@ from autotune.inside import batches, lengths
 from autotune.inside.driver.device import Device
 from autotune.inside.driver.few_steps import FewSteps
 from autotune.inside.driver.finiteness import LossWatch
+from autotune.inside.driver.label_watch import LabelWatch
 from autotune.inside.driver.ranks import Ranks, UnevenStreams
 from autotune.inside.driver.unusual_batches import UnusualBatches
 from autotune.inside.link import Link
@@ -48,6 +49,7 @@ class Driver:
         self.paused_s = 0.0  # the time that a script has spent on other things than training
         self.tracer = TrialTracer(link.heartbeats, None, loader.dataset)
         self.unusual_batches = UnusualBatches()
+        self.labels = LabelWatch(loader, link.heartbeats, self.tracer)
         self.losses, self.has_step = LossWatch(link.heartbeats.rank, self.warm_up_batches), trains
         self.few_steps: FewSteps | None = None
         if script and script.max_batches:  # hold back the last, after which it would not ask again
@@ -108,6 +110,8 @@ class Driver:
                 if item is None:
                     raise UnevenStreams
                 self.link.receive()  # the supervisor ends the trial
+        if item:
+            self.labels.inspect(*item)
         return item
 
     def is_warm(self, batch_size: int | None) -> bool:

@@ -62,6 +62,7 @@ class Epoch:
             distinct_samples=loader.distinct_samples,
             doubt=self._doubt,
             spawn_s=spawn_s,
+            odd_labels=driver.labels.take(),
         )
 
     def _consume(self, batch: Any, samples: int) -> Steps[None]:

@@ -204,4 +204,5 @@ class _Window:
             shutdown_s=shutdown_s,
             pool_cpu_share=self._driver.loader.workers.pool_cpu_share(),
             had_head_start=had_head_start and not (complete or self._has_outlasted_queues),
+            odd_labels=self._driver.labels.take(),
         )

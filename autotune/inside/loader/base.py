@@ -75,6 +75,7 @@ class Loader(ABC):
         self.settings = Settings(None)
         self.last_wait_s, self._batch_bytes = 0.0, 0
         self.last_indices: list[Any] = []  # of the batch delivered last, where they are known
+        self.last_key: Any = None  # that gave it, where the dataset returns whole batches
         self._open: TorchLoader | None = None
         self._iterator: Iterator[Any] = iter(())
 

@@ -124,6 +124,7 @@ class IndexedLoader(Loader):
         pending, owed = self._sampler.pending, self.workers.owed_batches()
         # Take the batch that torch no longer owes: with in_order=False it may not be the oldest.
         indices = pending.pop(next((number for number in pending if number not in owed), -1), None)
+        self.last_key = None if self.collates else indices
         if not (indices and self.collates):
             return super()._samples_in(batch)
         self.last_indices = indices

@@ -15,8 +15,9 @@ from autotune.inside.hooks.tracer import Tracer
 from autotune.inside.loader.file_races import inherited_files, pausing_after_seeks
 from autotune.inside.loader.index_locks import IndexLocks
 from autotune.inside.loader.thinned import Thinned, read_count
+from autotune.wire.frames import Raised
 from autotune.wire.heartbeat import HeartbeatFile, Mode
-from autotune.wire.replies import Fingerprint, Load
+from autotune.wire.replies import BadSample, Fingerprint, Load, OddLabel
 
 _MAX_SEEDED_READS = 64
 _MAX_NOTED_LOADS = 64  # by each process in an epoch
@@ -166,6 +167,9 @@ class TrialTracer(Tracer):
     def _note_lengths(self, samples: list[Any]) -> None:
         indices = self._batch if isinstance(self._batch, list) else []
         self._note(lengths.of_samples(samples[: read_count(indices) or None], indices))
+
+    def note_odd_label(self, odd: OddLabel) -> None:
+        self._note(BadSample(odd.rank, None, odd.index, odd.batch, Raised("", ()), odd_label=odd))
 
     def _odd_samples(self, samples: list[Any]) -> dict[int, str]:
         return batches.odd_samples(samples)

@@ -2,27 +2,26 @@
 
 import contextlib
 import re
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
-from autotune.core.assumed import MAX_CLASSES, Assumed, ModelKind
+from autotune.core.assumed import Assumed, ModelKind
 from autotune.core.job import Job
 from autotune.frameworks import huggingface
 from autotune.inside import batches
+from autotune.inside.builtin.fitting.classes import about_classes
 from autotune.inside.builtin.fitting.steps import as_images, as_target, fields
-from autotune.inside.builtin.models import NamedModel
+from autotune.inside.builtin.fitting.survey import Survey
+from autotune.inside.builtin.models import NamedModel, given_classes
 from autotune.inside.builtin.targets import Target, assumed_collate
-from autotune.inside.loader.spread import spread_samples
 from autotune.wire.heartbeat import Heartbeat
 
-_READING_S = 1.5
-_MAX_CHANNELS_LAST, _VOID_LABEL = 16, 255
+_MAX_CHANNELS_LAST = 16
+_NEARLY_ALL = 0.9
 _TARGET_KEY = re.compile(r"label|target|mask|seg|class|annot|^(y|gt|cls)$", re.I)
 
 
@@ -30,21 +29,19 @@ def assume(
     job: Job, model: NamedModel, kind: ModelKind, target: Target, beat: Heartbeat
 ) -> Assumed:
     """Data of a kind that is not known here gets no assumptions, and so the default step."""
-    template = target.template
-    read = (one for _, one in spread_samples(template, beat) if not isinstance(one, Exception))
-    if (first := next(read, None)) is None:
+    survey = Survey(target.template, beat, job.ranks)
+    if (first := survey.first_sample()) is None:
         return Assumed()
     loading = {} if target.is_own or job.collate else _loading(kind, first, target)
     if job.step:
         return Assumed(**loading)
-    collate = assumed_collate(Assumed(**loading), in_collate=True) or template.collate_fn
-    seen = _collated(chain([first], read), collate, template.batch_sampler is not None)
+    survey.collate = assumed_collate(Assumed(**loading), in_collate=True) or survey.collate
     found: dict[str, Any] = {}
     with contextlib.suppress(LookupError, TypeError, AttributeError, StopIteration, RuntimeError):
         if kind.task == "text":
-            found = _text(kind, seen, model.given("architecture"))
+            found = _text(kind, survey, model.given("architecture"), given_classes(job))
         elif kind.task != "other":
-            found = _vision(kind, seen, template.dataset, model.given("num_classes"))
+            found = _vision(kind, survey, given_classes(job))
     return Assumed(**loading | {k: v for k, v in found.items() if model.given(k) is None})
 
 
@@ -73,16 +70,6 @@ def _is_image(value: Any) -> bool:
     return isinstance(value, Image.Image) or getattr(value, "ndim", 0) >= 2
 
 
-def _collated(samples: Iterable[Any], collate: Callable[[Any], Any], groups: bool) -> Iterator[Any]:
-    """Yield each sample as a batch of two, since a collate function may mix pairs."""
-    deadline = time.perf_counter() + _READING_S
-    for sample in samples:
-        with contextlib.suppress(Exception):  # the trials will report it
-            yield collate(batches.copy_to_collate([sample, sample]) if groups else sample)
-        if time.perf_counter() > deadline:
-            return
-
-
 def _keys(batch: Any) -> dict[str, Any]:
     if not isinstance(batch, Mapping):
         return {}
@@ -94,30 +81,25 @@ def _keys(batch: Any) -> dict[str, Any]:
     return {"image_key": image_key, "target_key": next(others)}
 
 
-def _vision(kind: ModelKind, seen: Iterator[Any], dataset: Any, given: Any) -> dict[str, Any]:
-    first = next(seen)
+def _vision(kind: ModelKind, survey: Survey, given: int | None) -> dict[str, Any]:
+    first = survey.first_batch()
     found = {"task": kind.task, **_keys(first)}
     keys = Assumed(**found)
     found |= _images(fields(first, keys)[0][0], kind)
-    targets = (fields(batch, keys)[1] for batch in chain([first], seen))
     if kind.task == "detection":
-        labels = _values(one["labels"] for batch in targets for one in batch)
-        return found | {"num_classes": _classes(labels)}
-    target = as_target(fields(first, keys)[1])
-    values, is_dense = _values(map(as_target, targets)), kind.task == "segmentation"
+        seen = survey.read(lambda batch: torch.cat([t["labels"] for t in fields(batch, keys)[1]]))
+        return found | about_classes(seen, kind.task, given)
+    target, is_dense = as_target(fields(first, keys)[1]), kind.task == "segmentation"
     outputs = target.shape[1] if target.dim() == 2 + 2 * is_dense else None
     if outputs is None and target.dim() != 1 + 2 * is_dense:
         return {}
-    is_whole = bool(np.all(values == values.round()))
-    is_class = not target.is_floating_point() or (is_whole and (given or 0) > 1)
-    if outputs or not (is_class or (is_dense and is_whole and values.max() > 1)):
+    seen = survey.read(lambda batch: as_target(fields(batch, keys)[1]))
+    values = np.concatenate(seen.values)
+    whole = np.mean([np.all(one == one.round()) for one in seen.values])
+    is_class = not target.is_floating_point() or (whole >= _NEARLY_ALL and (given or 0) > 1)
+    if outputs or not (is_class or (is_dense and whole == 1 and values.max() > 1)):
         return found | _without_classes(values, outputs or 1, is_dense)
-    if is_dense and values.max() <= _VOID_LABEL:
-        found["ignore_label"], values = _VOID_LABEL, values[values != _VOID_LABEL]
-    if values.size and values.min() < 0:
-        found["ignore_label"] = int(values[values < 0].max())
-    listed = np.empty(0) if is_dense else _listed_labels(dataset)
-    return found | {"loss": "cross-entropy", "num_classes": _classes(np.append(values, listed))}
+    return found | {"loss": "cross-entropy"} | about_classes(seen, kind.task, given)
 
 
 def _without_classes(values: np.ndarray, outputs: int, is_dense: bool) -> dict[str, Any]:
@@ -141,8 +123,10 @@ def _images(image: torch.Tensor, kind: ModelKind) -> dict[str, Any]:
     return found
 
 
-def _text(kind: ModelKind, seen: Iterator[Any], given_architecture: Any) -> dict[str, Any]:
-    first = next(seen)
+def _text(
+    kind: ModelKind, survey: Survey, given_architecture: Any, given: int | None
+) -> dict[str, Any]:
+    first = survey.first_batch()
     if not (isinstance(first, Mapping) and "input_ids" in first):
         return {}
     found: dict[str, Any] = {"task": "text"}
@@ -153,7 +137,6 @@ def _text(kind: ModelKind, seen: Iterator[Any], given_architecture: Any) -> dict
         found["architecture"] = huggingface.SEQUENCE_CLASSIFIER
     elif kind.head not in ("sequence", "token"):
         return found
-    values = _values(batch[key] for batch in chain([first], seen))
     is_vector = labels.dim() == 2 and labels.shape[1] > 1 and kind.head == "sequence"
     if is_vector or labels.is_floating_point():
         outputs = labels.shape[1] if is_vector else 1
@@ -161,30 +144,5 @@ def _text(kind: ModelKind, seen: Iterator[Any], given_architecture: Any) -> dict
             "loss": "binary-cross-entropy" if is_vector else "mse",
             "num_classes": outputs,
         }
-    return found | {"loss": "cross-entropy", "num_classes": _classes(values)}
-
-
-def _values(targets: Iterable[torch.Tensor]) -> np.ndarray:
-    """Return the distinct values of the targets, or a few of them where they are continuous."""
-    found: set[float] = set()
-    for target in targets:
-        distinct = np.unique(target.detach().cpu().double().numpy())
-        found.update(distinct[:: 1 + len(distinct) // 1000].tolist(), distinct[-1:].tolist())
-    return np.array(list(found))
-
-
-def _classes(labels: np.ndarray) -> int:
-    return max(2, 1 + int(labels[labels < MAX_CLASSES].max(initial=0)))
-
-
-def _listed_labels(dataset: Any) -> np.ndarray:
-    """Return the labels that the dataset lists, which shows those too rare to have been read."""
-    while hasattr(dataset, "indices") and hasattr(dataset, "dataset"):
-        dataset = dataset.dataset
-    if getattr(dataset, "target_transform", None) is None:
-        for name in ("targets", "labels", "_labels", "y"):
-            with contextlib.suppress(AttributeError, TypeError, ValueError):
-                labels = np.asarray(getattr(dataset, name))
-                if labels.ndim == 1 and labels.dtype.kind in "iu":
-                    return labels
-    return np.empty(0)
+    seen = survey.read(lambda batch: batch[key])
+    return found | {"loss": "cross-entropy"} | about_classes(seen, "text", given)

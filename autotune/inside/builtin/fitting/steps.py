@@ -1,16 +1,16 @@
 """The step of a named model: it converts each batch as was assumed, on the device."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from autotune.core.assumed import MAX_CLASSES, Assumed
+from autotune.core.assumed import Assumed
+from autotune.inside.builtin.fitting.ranges import Range, label_range, token_range
 from autotune.inside.builtin.losses import DefaultStep, prediction_of
-
-_IGNORED = -100
+from autotune.inside.driver.label_watch import OddRow
 
 
 def fields(batch: Any, assumed: Assumed) -> tuple[Any, Any]:
@@ -39,20 +39,32 @@ def as_target(target: Any) -> torch.Tensor:
     return stacked.squeeze(1) if stacked.dim() in (2, 4) else stacked
 
 
-def as_labels(labels: torch.Tensor, assumed: Assumed) -> torch.Tensor:
-    """A label above the assumed classes is no fault of the data, so it counts as the last."""
-    labels = labels.long()
-    if assumed.ignore_label is not None:
-        labels = labels.masked_fill(labels == assumed.ignore_label, _IGNORED)
-    if not assumed.num_classes:
-        return labels
-    return torch.where(labels < MAX_CLASSES, labels.clamp(max=assumed.num_classes - 1), labels)
-
-
 class FittedStep:
-    def __init__(self, model: torch.nn.Module, assumed: Assumed) -> None:
+    """It replaces labels that the model has no place for, and ``odd_rows`` finds just those."""
+
+    def __init__(self, model: torch.nn.Module, assumed: Assumed, given_classes: int | None) -> None:
         self._assumed, self._default = assumed, DefaultStep(model)
         self._parameters = set(inspect.signature(model.forward).parameters)
+        self._labels = label_range(model, assumed, given_classes)
+        self._tokens = token_range(model, assumed)
+
+    def odd_rows(self, batch: Any) -> list[OddRow]:
+        return [odd for allowed, rows in self._bounded(batch) for odd in allowed.odd_rows(rows)]
+
+    def _bounded(self, batch: Any) -> Iterator[tuple[Range, Any]]:
+        """Yield each field that has a range, by sample."""
+        assumed = self._assumed
+        if self._tokens:
+            yield self._tokens, batch["input_ids"]
+        if self._labels and assumed.task == "text":
+            yield self._labels, batch[assumed.target_key]
+        elif self._labels and assumed.task == "detection":
+            yield self._labels, [one["labels"] for one in fields(batch, assumed)[1]]
+        elif self._labels:
+            yield self._labels, as_target(fields(batch, assumed)[1])
+
+    def _as_labels(self, labels: torch.Tensor) -> torch.Tensor:
+        return self._labels.fitted(labels) if self._labels else labels
 
     def __call__(self, model: Any, batch: Any) -> torch.Tensor:
         assumed = self._assumed
@@ -60,7 +72,7 @@ class FittedStep:
             return self._default(model, self._text(batch))
         images, target = fields(batch, assumed)
         if assumed.task == "detection":
-            targets = [{**one, "labels": as_labels(one["labels"], assumed)} for one in target]
+            targets = [{**one, "labels": self._as_labels(one["labels"])} for one in target]
             return self._default(model, ([as_images(one, assumed) for one in images], targets))
         prediction = prediction_of(model(as_images(images, assumed)))
         return self._loss(prediction, as_target(target))
@@ -68,14 +80,15 @@ class FittedStep:
     def _text(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         assumed = self._assumed
         inputs = {key: value for key, value in batch.items() if key in self._parameters}
+        tokens = self._tokens.fitted(batch["input_ids"]) if self._tokens else batch["input_ids"]
+        if "input_ids" in inputs:
+            inputs["input_ids"] = tokens
         if assumed.labels_are_inputs:
-            inputs["labels"] = batch["input_ids"].long()
+            inputs["labels"] = tokens.long()
         elif assumed.target_key:
             labels = batch[assumed.target_key]
-            if assumed.loss:
-                is_class = assumed.loss == "cross-entropy"
-                labels = as_labels(labels, assumed) if is_class else labels.float()
-            inputs["labels"] = labels
+            is_value = assumed.loss in ("binary-cross-entropy", "mse")
+            inputs["labels"] = labels.float() if is_value else self._as_labels(labels)
         return inputs
 
     def _loss(self, prediction: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
@@ -83,7 +96,7 @@ class FittedStep:
             prediction = functional.interpolate(prediction, target.shape[-2:], mode="bilinear")
         if self._assumed.loss == "cross-entropy":
             # Average over the ignored labels too: a batch of only those would give NaN.
-            labels = as_labels(target, self._assumed)
+            labels = self._as_labels(target)
             return functional.cross_entropy(prediction, labels, reduction="none").mean()
         values = target.reshape(prediction.shape).to(prediction.dtype)
         if self._assumed.loss == "mse":

@@ -1,0 +1,81 @@
+"""Noting the samples whose labels a named model has no place for, in each batch that arrives."""
+
+import contextlib
+import operator
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from autotune.inside.loader.base import Loader
+from autotune.inside.loader.thinned import Thinned, read_count
+from autotune.inside.loader.trial_tracer import TrialTracer
+from autotune.wire.heartbeat import HeartbeatFile, Mode
+from autotune.wire.replies import MAX_ODD_LABELS, OddLabel
+
+
+class OddRow(NamedTuple):
+    what: Literal["label", "token id"]
+    value: float
+    limit: int
+    row: int
+    rows: int  # in the batch
+
+
+class LabelWatch:
+    def __init__(self, loader: Loader, heartbeats: HeartbeatFile, tracer: TrialTracer) -> None:
+        self._loader, self._heartbeats, self._tracer = loader, heartbeats, tracer
+        self._odd_rows: Callable[[Any], list[OddRow]] | None = None
+        self._keeps_order = False
+        self._found: list[OddLabel] = []
+        self._values: set[str] = set()
+        self._delivered = 0  # samples, in this epoch
+
+    def start(self, odd_rows: Callable[[Any], list[OddRow]], keeps_order: bool) -> None:
+        self._odd_rows, self._keeps_order = odd_rows, keeps_order
+
+    def take(self) -> tuple[OddLabel, ...]:
+        found, self._found, self._values = tuple(self._found), [], set()
+        return found
+
+    def inspect(self, batch: Any, samples: int) -> None:
+        if not self._odd_rows:
+            return
+        if self._heartbeats.of(None).batches == 1:
+            self._delivered = 0
+        rows = []
+        # A batch that is built unlike the others gets a step, which says what is wrong with it.
+        with contextlib.suppress(LookupError, TypeError, AttributeError, RuntimeError):
+            rows = self._odd_rows(batch)
+        indices = self._indices() if rows else ()
+        for row in rows:
+            if len(self._found) <= MAX_ODD_LABELS or str(row.value) not in self._values:
+                self._add(self._placed(row, indices))
+        self._delivered += samples
+
+    def _add(self, odd: OddLabel) -> None:
+        self._found.append(odd)
+        self._values.add(str(odd.value))
+        if self._heartbeats.instructions.mode == Mode.TOLERANT:
+            self._tracer.note_odd_label(odd)
+
+    def _indices(self) -> tuple[int, ...]:
+        """Return the samples that were read for the last batch, if they have numbers."""
+        keys, key = self._loader.last_indices, self._loader.last_key
+        keys = keys or (key if isinstance(key, list) else [key])
+        try:
+            return tuple(map(operator.index, keys[: read_count(keys)]))
+        except TypeError:
+            return ()
+
+    def _placed(self, odd: OddRow, indices: tuple[int, ...]) -> OddLabel:
+        loader, known = self._loader, (odd.what, odd.value, odd.limit, self._heartbeats.rank)
+        if not loader.can_replay:
+            is_in_order = self._keeps_order or odd.rows == 1
+            is_exact = is_in_order and loader.settings.num_workers <= 1
+            return OddLabel(*known, self._delivered + odd.row, is_exact=is_exact)
+        if len(set(indices)) == 1:
+            return OddLabel(*known, indices[0])
+        # Copies fill a thinned batch, and one whose bad samples were passed over has fewer rows.
+        is_whole = odd.rows == len(indices) and not isinstance(loader.last_indices, Thinned)
+        if self._keeps_order and is_whole:
+            return OddLabel(*known, indices[odd.row])
+        return OddLabel(*known, batch=indices, is_exact=False)
