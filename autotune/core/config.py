@@ -25,7 +25,7 @@ from autotune.core.secrets.leaves import KeyPath, replaced
 from autotune.core.secrets.masking import refusals_masked, remember_those_in
 from autotune.core.secrets.templates import VARIABLE_NAME
 from autotune.core.whole_file import refuse_cut
-from autotune.core.yaml_text import Document, read_text
+from autotune.core.yaml_text import Document, read_text, typed
 from autotune.wire.heartbeat import MAX_WORKERS
 
 _THREAD_POOL_OWNERS = ("numpy", "torch", "cv2")
@@ -72,6 +72,13 @@ class Config(WithVariables):
     tuned_loader: StoredMark | None = None
     measured: Measured = Field(default_factory=Measured)
     machine: Machine = Field(default_factory=Machine)
+
+    @field_validator("tuned_from")
+    @classmethod
+    def _unquoted(cls, own: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        return {
+            key: typed(value) if isinstance(value, str) else value for key, value in own.items()
+        }
 
     @field_validator("env")
     @classmethod

@@ -23,9 +23,9 @@ from autotune.core.assumed import Assumed
 from autotune.core.schema import BadKey, Model, WithVariables, validate
 from autotune.core.secrets.leaves import KeyPath, value_at
 from autotune.core.secrets.masking import remember_those_in
-from autotune.core.secrets.names import MASK
 from autotune.core.units import Knob, exact_duration, exact_size, parse_duration, parse_size
 from autotune.wire.heartbeat import MAX_WORKERS
+from autotune.wire.secret_names import MASK
 
 _CODE = ("target", "args", "model", "model_args", "step", "collate", "transform")
 _FOR_TARGETS_ONLY = (

@@ -15,9 +15,9 @@ import yaml
 from autotune.core import shell
 from autotune.core.errors import UsageError
 from autotune.core.secrets.leaves import KeyPath, leaves, replaced
-from autotune.core.secrets.names import MASK
 from autotune.core.secrets.templates import VARIABLE_NAME, Template, Templates
 from autotune.core.units import MIB, format_size
+from autotune.wire.secret_names import MASK
 
 MAX_FILE_BYTES = MIB // 4
 MAX_DEPTH = 20

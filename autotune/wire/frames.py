@@ -12,6 +12,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from autotune.wire.secret_names import without_own_variables
+
 _TRIAL_CODE = str(Path(__file__).parents[1] / "inside")
 _STANDARD_LIBRARY = os.path.normcase(sysconfig.get_path("stdlib"))
 _MAX_FRAMES_SHOWN = 12
@@ -38,7 +40,7 @@ def describe(error: BaseException) -> Raised:
     while len(chain) < 3 and (cause := chain[-1].__cause__):
         chain.append(cause)
     texts = ("".join(traceback.format_exception_only(link)).strip() for link in chain)
-    text = "\n".join(texts)
+    text = without_own_variables("\n".join(texts))
     if len(text) > _MAX_TEXT_CHARACTERS:
         half = _MAX_TEXT_CHARACTERS // 2
         text = f"{text[:half]} ... {text[-half:]}"

@@ -216,6 +216,7 @@ def test_epochs_and_max_steps_replace_each_other_as_options_and_conflict_in_a_fi
         ("job:\n  command: python a.py \\\n    --lr 1\n", "job: {command: python a.py --lr 1}"),
         ("job: {args: {a: !!str 1.10, b: 12e4567}}", "job: {args: {a: '1.10', b: '12e4567'}}"),
         ("job: {args: {<<: [{x: 1}, {x: 2, y: 2}]}}", "job: {args: {x: 1, y: 2}}"),
+        ("tuned_from: {num_workers: '0'}", "tuned_from: {num_workers: 0}"),
         ("dataloader:\n  num_workers:\t2\t# enough\n", "dataloader: {num_workers: 2}"),
     ],
 )

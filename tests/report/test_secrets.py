@@ -2,12 +2,17 @@
 
 import io
 import json
+import os
 import pickle
+import re
 import subprocess
 import sys
 import traceback
+from unittest import mock
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from rich.console import Console
 from running import dltune
 
@@ -18,6 +23,8 @@ from autotune.core.events import Notice
 from autotune.core.finding import make_finding
 from autotune.core.job import Job
 from autotune.core.record import Record, load_record
+from autotune.core.secrets.records import stored
+from autotune.core.yaml_text import Document
 from autotune.report.config_text import config_text
 from autotune.report.exports import export
 from autotune.report.html import html
@@ -28,6 +35,7 @@ from autotune.report.secrets import masked, remember_variables, secret_findings
 from autotune.report.summary import print_news
 from autotune.stages.journal import new_study, resumed_study
 from autotune.tune.study import Trial
+from autotune.wire.frames import describe
 from autotune.wire.settings import Settings
 
 FAKE = "Fake00notreal"
@@ -175,6 +183,25 @@ def test_a_secret_in_an_argument_is_stored_as_a_variable(
     assert config_text(tuned(again)) == text and not secret_findings(tuned(again))
 
 
+PIECES = st.sampled_from([*"${}'\"\\ \n=;&:@é", "${", "token=", "://me:", "--pwd", FAKE])
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(st.lists(st.lists(PIECES, max_size=6).map("".join), min_size=1, max_size=3))
+def test_any_command_reads_back_the_same_once_its_secrets_are_exported(command):
+    written = stored(record := tuned(Job(command=command)))
+    values = {}
+    for path, template in written.templates.items():
+        pattern = "(.+)".join(map(re.escape, template.parts[::2]))
+        found = re.fullmatch(pattern, command[path[1]], re.DOTALL)
+        values |= zip(template.names, found.groups(), strict=True)
+
+    text = config_text(record)
+
+    with mock.patch.dict(os.environ, values):
+        assert Document.parse(text, "test").data["job"]["command"] == command
+
+
 def test_a_secret_that_is_typed_beside_a_variable_is_not_stored_either(path, monkeypatch):
     monkeypatch.setenv("DB_HOST", "host")
     path.write_text(f"job: {{args: {{url: !env 'db://me:{FAKE}@${{DB_HOST}}/x'}}}}")
@@ -294,6 +321,12 @@ def test_progress_and_news_are_masked(path, monkeypatch):
 
     assert "Fake" not in console.file.getvalue()
     assert "PART=*** is set, for 7 workers." in console.file.getvalue()
+
+
+def test_a_variable_that_only_the_trial_has_is_masked_before_it_leaves_the_trial(monkeypatch):
+    monkeypatch.setenv("STORAGE_KEY", FAKE)
+    monkeypatch.setenv("RUN_NAME", "baseline-2")
+    assert describe(OSError(f"{FAKE} in baseline-2")).text == "OSError: *** in baseline-2"
 
 
 def test_the_journal_holds_no_secret_and_resumes_with_a_new_one(tmp_path):

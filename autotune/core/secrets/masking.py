@@ -17,8 +17,8 @@ from urllib.parse import quote, quote_plus, unquote
 from autotune.core.errors import UsageError
 from autotune.core.secrets import spans
 from autotune.core.secrets.leaves import Leaf, leaves, replaced
-from autotune.core.secrets.names import MASK, is_named_secret, is_path, opaque_pieces
 from autotune.core.secrets.spans import Judge, Span
+from autotune.wire.secret_names import MASK, is_named_secret, is_path, opaque_pieces
 
 _MIN_WORD, _MIN_MIXED = 6, 4  # characters; what is shorter turns up elsewhere by chance
 _MIN_FRAGMENT = 8

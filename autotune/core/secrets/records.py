@@ -17,8 +17,8 @@ from autotune.core.secrets.masking import (
     remember_those_in,
     secrets_in_texts,
 )
-from autotune.core.secrets.names import MASK
 from autotune.core.secrets.templates import Template, Templates, Variables
+from autotune.wire.secret_names import MASK
 
 if TYPE_CHECKING:
     from autotune.core.record import Record

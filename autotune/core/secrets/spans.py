@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from autotune.core.secrets.names import is_named_secret, is_opaque, looks_random
+from autotune.wire.secret_names import is_named_secret, is_opaque, looks_random
 
 Judge = Callable[[str, str], bool]  # whether a value is secret under a name
 

@@ -11,8 +11,8 @@ from typing import Any
 from autotune.core.secrets import spans
 from autotune.core.secrets.leaves import KeyPath, Leaf, leaves
 from autotune.core.secrets.masking import known_secrets, occurrences, remember, spreads
-from autotune.core.secrets.names import is_named_secret, is_opaque
 from autotune.core.secrets.spans import Span
+from autotune.wire.secret_names import is_named_secret, is_opaque
 
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _REFERENCE = re.compile(r"\$\{([^}]*)\}")

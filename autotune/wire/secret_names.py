@@ -1,5 +1,6 @@
 """Whether a value is a secret, going by the name that it was given under."""
 
+import os
 import re
 from itertools import pairwise
 
@@ -98,6 +99,17 @@ def is_named_secret(name: str, value: str) -> bool:
     is_within = _WITHIN.search(words) or (is_variable and _WITHIN_A_VARIABLE.search(words))
     is_doubtful = _DOUBTFUL.search(words) or (is_within and not _ABOUT_ONE.search(words))
     return bool(is_doubtful) and is_opaque(value) and "://" not in value  # a URL has a shape
+
+
+def without_own_variables(text: str) -> str:
+    """Mask what the user's code has put into this process's environment, as from a .env file.
+
+    dltune's own process never sees those values. It masks all else, mere words included.
+    """
+    for name, value in sorted(os.environ.items(), key=lambda one: -len(one[1])):
+        if len(value) >= 8 and value in text and not value.isalpha():
+            text = text.replace(value, MASK) if is_named_secret(name, value) else text
+    return text
 
 
 def _is_secret_key(value: str, is_variable: bool) -> bool:
