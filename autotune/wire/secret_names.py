@@ -32,8 +32,9 @@ _WITHIN_A_VARIABLE = re.compile(r"(\b|_)(token|key)_")
 _ABOUT_ONE = re.compile(r"_(file|path|dir|ids?|name|type|env|var|url|uri|arn|host|region|user)$")
 
 _NO_SECRET = re.compile(
-    r"(?i:true|false|yes|no|on|off|none|null|auto|anon|(google_)?default|cloud|cache|cls|prompt)"
-    r"|[01]|\W*|(-[A-Za-z]|--[a-z][a-z0-9_.-]*)(=.*)?|<[^<>]*>|\[[A-Za-z_]*\]|%\(?\w*\)?s|%\w+%"
+    r"(?i:true|false|yes|no|on|off|none|null|auto|anon|(google_)?default|cloud|cache|prompt"
+    r"|cls|char|word|bpe|subword|patch|mean)|[01]|\d*\.\d+|\de-\d+"
+    r"|\W*|(-[A-Za-z]|--[a-z][a-z0-9_.-]*)(=.*)?|<[^<>]*>|\[[A-Za-z_]*\]|%\(?\w*\)?s|%\w+%"
     r"|\$[A-Z_][A-Z0-9_]*|\$\{.*|\$\(.*|\{([A-Z0-9_]*|[a-z_][a-z_.]*\d?)([}\[(!:].*)?"
 )
 _PATH = re.compile(
@@ -118,4 +119,4 @@ def _is_secret_key(value: str, is_variable: bool) -> bool:
         return looks_random(value) or value.endswith("=")
     if is_variable:
         return not re.fullmatch(r"[a-z]{1,7}\d*|[a-z]+_[a-z]+", value)
-    return is_opaque(value) or bool(re.fullmatch(r"(?=.*\d)[\w-]{16,}", value))
+    return is_opaque(value) or bool(re.fullmatch(r"(?=.*\d)[A-Za-z0-9-]{16,}", value))

@@ -60,6 +60,7 @@ HEALTHY_ARGUMENTS = [
     "docker run --user 1000:1000 python -u train.py --arch Wav2Vec2ForSequenceClassification",
     "--out {scratch} --dir sk-learn-experiments-with-long-names hf_hub_download_cache_folder_name",
     "env DATA_KEY=train_images SPLIT_KEY=validation python train.py --cls-token learned",
+    "--token bpe --key pixel_values_224x2 cls_pw=1.0 --pw 1e-3",
     "--state-key model_ema_state_dict --key imagenet21k --key encoder.layers.0.weight",
 ]
 

@@ -76,6 +76,12 @@ def test_a_secret_is_masked_wherever_it_has_spread():
     assert "Fake" not in all_that_shows(record) and "two words" not in all_that_shows(record)
 
 
+def test_a_password_in_the_source_spreads_and_a_word_of_a_sentence_does_not():
+    stack = 'login(password="fakefake")\nsplit(token="sample")'
+    record = tuned(Job(), findings=[make_finding("hang", "fakefake at sample 3", "-", stack=stack)])
+    assert masked(record).findings[0].message == "*** at sample 3"
+
+
 def test_a_weak_password_leaves_the_words_that_programs_compare(tmp_path, monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", "secret")
     record = tuned(Job(), findings=[make_finding("secret", "secret was refused", "-")])

@@ -67,8 +67,12 @@ def without_named_secrets(data: Any) -> Any:
 
 def secrets_in_texts(texts: Iterable[str]) -> frozenset[str]:
     """Return what one of these texts shows to be a secret, and another may hold unnamed."""
-    found = (text[span.start : span.end] for text in texts for span in _in_text(text))
-    return frozenset(one for one in found if spreads(one) and not one.isalpha())
+    found = ((text[a:b], name) for text in texts for a, b, name in _in_text(text))
+    return frozenset(
+        value
+        for value, name in found
+        if spreads(value) and not (value.isalpha() and "token" in name.lower())  # of a sentence
+    )
 
 
 def mask_refusal(error: UsageError) -> None:
