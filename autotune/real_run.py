@@ -8,10 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from autotune.core import placeholders
+from autotune.core import run_plan
 from autotune.core.answers import Setup
 from autotune.core.config import Config, stated_settings
-from autotune.core.errors import UsageError
 from autotune.core.finding import Finding
 from autotune.core.job import Job
 from autotune.launch.real_run.start import run_watched
@@ -20,9 +19,7 @@ from autotune.monitor.limits import read_host
 from autotune.report.run_record import RunRecordFile
 from autotune.stages.watch.incidents import OnStall
 from autotune.stages.watch.watcher import Watch, Watcher
-from autotune.wire.mark import LoaderMark
 from autotune.wire.real_run import RunPlan
-from autotune.wire.settings import Settings
 
 _NODE_VARIABLES = ("SLURM_PROCID", "RANK", "GROUP_RANK", "NODE_RANK")
 _FROM_THE_FILE = ("epochs", "max_steps", "max_memory", "hang_timeout", "effective_batch_size")
@@ -46,22 +43,24 @@ def run(request: RunRequest, tell: Callable[[Finding | str], None]) -> int:
         asked.pop("max_steps", None)
     job = Job().with_options(asked | given | {"command": request.command})
     config = request.config if request.applies else Config()
+    command = run_plan.filled(request.command, config)
     if request.applies and not stated_settings(config):
-        if placeholders.knobs(request.command):
-            message = "The file has no dataloader block to fill the command's placeholders from."
-            raise UsageError(message, "Run `dltune profile`, or write values in their place.")
         tell("The file has no dataloader block, so the script keeps its own settings.")
     file = RunRecordFile(request.output or _default_output(os.environ), tell)
+    wishes = run_plan.wishes_of(config, request.command)
+    variables = run_plan.variables_of(config, os.environ)
+    accumulation = (
+        config.gradient_accumulation if run_plan.passes_accumulation(request.command) else 1
+    )
     setup = Setup(job, read_host(job.max_memory))
-    watching = partial(_watch, setup, config, request.on_stall, tell, file)
-    plan = _plan(config, request.command, request.on_stall)
-    return run_watched(_filled(request.command, config), config.env, plan, watching, tell)
+    watch = Watch(setup, config, wishes, variables, accumulation, request.on_stall)
+    replaced = {name: os.environ.get(name) for name in variables.applied}
+    plan = RunPlan(wishes, run_plan.sought_of(config), replaced, request.on_stall == "recover")
+    return run_watched(command, variables.applied, plan, partial(_watch, watch, tell, file), tell)
 
 
 def _watch(
-    setup: Setup,
-    config: Config,
-    on_stall: OnStall,
+    watch: Watch,
     tell: Callable[[Finding | str], None],
     file: RunRecordFile,
     command: WatchedCommand,
@@ -73,7 +72,7 @@ def _watch(
         def tell_later(news: Finding | str) -> None:
             printer.submit(tell, news)
 
-        return Watcher(Watch(setup, config, on_stall, folder), command, tell_later, file.save).run()
+        return Watcher(watch, folder, command, tell_later, file.save).run()
 
 
 def _default_output(environ: Mapping[str, str]) -> Path:
@@ -81,39 +80,3 @@ def _default_output(environ: Mapping[str, str]) -> Path:
     numbers = (int(environ[n]) for n in _NODE_VARIABLES if environ.get(n, "").isdecimal())
     number = next(filter(None, numbers), None)
     return Path(f"dltune.run.{number}.json" if number else "dltune.run.json")
-
-
-def _plan(config: Config, command: list[str], on_stall: OnStall) -> RunPlan:
-    has_accumulation = config.gradient_accumulation > 1 or config.job.effective_batch_size
-    passes_it = "gradient_accumulation" in placeholders.used(command)
-    mark = config.tuned_loader
-    return RunPlan(
-        dataloader=stated_settings(config),
-        mark=LoaderMark(mark.dataset, tuple(mark.built_by), mark.shuffles, mark.place)
-        if mark
-        else None,
-        location=config.job.loader,
-        lacks_accumulation=bool(has_accumulation and not passes_it),
-        recovers=on_stall == "recover",
-    )
-
-
-def _filled(command: list[str], config: Config) -> list[str]:
-    used, stated = placeholders.used(command), stated_settings(config)
-    if not stated:
-        return command
-    if "scratch" in used:
-        message = "{scratch} would throw away what the real run writes."
-        raise UsageError(message, "Give a real folder in its place.")
-    if "batch_size" in placeholders.knobs(command):
-        if "batch_size" not in stated:
-            raise UsageError(
-                "The file has no batch size for the command.", "Write one in its place."
-            )
-        if config.gradient_accumulation > 1 and "gradient_accumulation" not in used:
-            raise UsageError(
-                f"The batch size goes with gradient_accumulation: {config.gradient_accumulation}.",
-                "Pass {gradient_accumulation} through the script's own flag too.",
-            )
-    settings = Settings(None).but(**stated)
-    return placeholders.fill(command, settings, config.job.ranks, config.gradient_accumulation, "")

@@ -1,51 +1,128 @@
 """What `run` says about the settings that it has, or has not, given to a script's loader."""
 
+from collections.abc import Iterator
+
+from autotune.core.config import Config
 from autotune.core.finding import Finding, make_finding
-from autotune.wire.real_run import Applied, NotApplied
+from autotune.core.run_plan import Variables, is_for_speed_only
+from autotune.wire.applying import Why, Wishes
+from autotune.wire.real_run import Applied
 
 _NAME_IT = "Run `dltune profile -- COMMAND` again, or set job.loader to that FILE:LINE."
+_IN_THE_SCRIPT = "Set it in the script, or take it out of the file."
+_CHOICES = {
+    Why.NOT_TUNED: "tuning changed no such setting. To apply one, list it under `changed`",
+    Why.OWN_VALUE: "your own value has changed since tuning, and it wins",
+    Why.NO_PLACEHOLDER: "tuning went through your flags. Pass {placeholders} to them again",
+    Why.UNSURE: "that could change the data, and the file may be for another loader. If it is for "
+    "this one, set job.loader to {location}",
+    Why.OTHER_BATCH_SIZE: "that goes with the file's batch size",
+    Why.OTHER_WORKERS: "that goes with the file's number of workers",
+    Why.RESUMED: "the loader resumes from a state that was saved with the script's own settings",
+}
+_OBSTACLES = {
+    Why.OWN_BATCHES: ("this loader forms its own batches", _IN_THE_SCRIPT),
+    Why.ACCUMULATION: (
+        "it goes with gradient accumulation, which only the script can do",
+        "Pass {batch_size} and {gradient_accumulation} through the script's own flags.",
+    ),
+    Why.NO_ACCELERATOR: ("there is no accelerator to pin memory for", _IN_THE_SCRIPT),
+    Why.OVERRIDDEN: ("the script or its framework gives the loader another value", _IN_THE_SCRIPT),
+}
 
 
 def applied_text(note: Applied) -> str:
-    before, after = note.before.dataloader(), note.after.dataloader()
-    shown = ", ".join(
-        f"{name}={value}" + (f" (was {before.get(name)})" if value != before.get(name) else "")
-        for name, value in after.items()
-        if value is not None
-    )
-    guess = ", taken to be the training loader," * note.is_guessed
-    return f"The loader built at {note.location}{guess} runs with {shown}.{_order_text(note)}"
+    before, after = note.before, note.after
+    names = after.dataloader() | before.dataloader()
+    shown = []
+    for name in names:
+        value, was = getattr(after, name), getattr(before, name)
+        if value != was:
+            shown.append(f"{name}={value} (was {was})")
+        elif value is not None:
+            shown.append(f"{name}={value}")
+    guess = ", taken to be the training loader," if note.is_guessed else ""
+    text = f"The loader built at {note.location}{guess} runs with {', '.join(shown)}."
+    return text + _order_text(note)
 
 
 def _order_text(note: Applied) -> str:
     before, after = note.before, note.after
-    changed = [n for n in ("batch_size", "drop_last") if getattr(before, n) != getattr(after, n)]
     # An iterator draws its workers' seed when it is made, and the shuffle comes after that.
-    changed += ["persistent_workers"] * (before.persistent_workers != after.persistent_workers)
-    has_other_workers = before.num_workers != after.num_workers
-    changed += ["num_workers"] * (has_other_workers and note.is_stream)
+    names = ["batch_size", "drop_last", "persistent_workers"]
+    if note.is_stream:
+        names.append("num_workers")
+    changed = [name for name in names if getattr(before, name) != getattr(after, name)]
     text = ""
     if before.in_order and not after.in_order:
         text = " With in_order=False, the order of batches differs from run to run."
     elif changed:
         text = f" For a given seed, {' and '.join(changed)} can change the order of the samples."
-    if has_other_workers and not note.is_stream:
+    if before.num_workers != after.num_workers and not note.is_stream:
         text += " num_workers changes which random augmentations a seed gives."
     return text
 
 
-def not_applied(note: NotApplied, stated: object) -> Finding:
-    message = f"{note.setting}={stated} does not take effect: {note.reason}."
-    remedy = "Set it in the script, or take it out of the file."
-    if "accumulation" in note.reason:
-        remedy = "Pass {batch_size} and {gradient_accumulation} through the script's own flags."
-    if note.setting is None:
-        message = (
-            "The script trains on a loader that was not recognised as the tuned one. It keeps the "
-            "script's own settings."
+def left_out(note: Applied, wishes: Wishes) -> Iterator[Finding | str]:
+    """Yield a line for what was left out on purpose, and a warning for what cannot take effect."""
+    for why, reason in _CHOICES.items():
+        if names := [name for name, its in note.left_out.items() if its is why]:
+            theirs = ", ".join(f"{name}={wishes.settings[name]}" for name in names)
+            braced = " ".join(f"{{{name}}}" for name in names)
+            text = reason.format(placeholders=braced, location=note.location)
+            yield f"Left out {theirs}: {text}."
+    for name, why in note.left_out.items():
+        if why in _OBSTACLES:
+            reason, remedy = _OBSTACLES[why]
+            message = f"{name}={wishes.settings[name]} does not take effect: {reason}."
+            yield _warning(message, remedy, note.location)
+
+
+def accumulation_alone(note: Applied, accumulation: int) -> Finding | None:
+    """``accumulation`` is what the command was given."""
+    if accumulation == 1 or "batch_size" not in note.left_out:
+        return None
+    message = (
+        f"The command got gradient_accumulation={accumulation}, which goes with the file's batch "
+        f"size, but the loader's is {note.after.batch_size}."
+    )
+    return _warning(
+        message, "Pass {batch_size} too, or write your own accumulation.", note.location
+    )
+
+
+def variables_text(variables: Variables) -> Iterator[str]:
+    if variables.applied:
+        yield " ".join(
+            f"{name}={value} is set." if is_for_speed_only(name) else f"{name} is set."
+            for name, value in variables.applied.items()
         )
-        remedy = _NAME_IT
-    return _warning(message, remedy, note.location)
+    for name, why in variables.left_out.items():
+        if why is Why.OWN_VALUE:
+            yield f"Left out the file's {name}: {_CHOICES[why]}."
+    if unsure := [name for name, why in variables.left_out.items() if why is Why.UNSURE]:
+        yield (
+            f"Left out the file's {', '.join(unsure)}: that could change the data, and the file "
+            "may be for another job. If it is for this one, set job.loader to FILE:LINE."
+        )
+
+
+def is_as_measured(note: Applied, config: Config, variables: Variables, ranks: int) -> bool:
+    """Whether the file's rate was measured on this loader, with these settings and a step."""
+    job = config.job
+    if note.left_out or variables.left_out or ranks != job.ranks:
+        return False
+    if job.target:
+        return bool(job.model) and (not note.is_guessed or job.target.endswith(f":{note.dataset}"))
+    return not (note.is_guessed and config.tuned_loader)
+
+
+def unrecognised(location: str) -> Finding:
+    message = (
+        "The script trains on a loader that was not recognised as the tuned one. It keeps the "
+        "script's own settings."
+    )
+    return _warning(message, _NAME_IT, location)
 
 
 def never_applied() -> Finding:

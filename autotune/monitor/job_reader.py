@@ -77,7 +77,7 @@ class JobReader:
     def glimpse(self, process: ProcessState, with_stack: bool) -> Glimpse:
         pid = process.pid
         dumped = self._main_thread(pid) if with_stack else []
-        frames = (Frame(f["filename"], f["line"], f["name"].rpartition(".")[2]) for f in dumped)
+        frames = _frames(dumped)
         return Glimpse(
             process,
             *system.main_thread_activity(pid),
@@ -85,13 +85,16 @@ class JobReader:
             is_deadlocked=system.is_deadlocked(pid),
             is_reading_input=system.is_reading_input(pid),
             kernel_wait=system.kernel_wait(pid),
-            frames=tuple(frames),
+            frames=frames,
             fetching=_fetching(dumped),
             index=_index(dumped),
             heap_bytes=(system.resident(pid) or Resident()).heap_bytes,
             open_files=system.descriptor_count(pid) or 0,
             threads=system.thread_count(pid),
         )
+
+    def stack(self, pid: int) -> tuple[Frame, ...]:
+        return _frames(self._main_thread(pid))
 
     def _main_thread(self, pid: int) -> list[dict[str, Any]]:
         """Return its frames, outermost first. py-spy reads them without pausing the process."""
@@ -107,6 +110,10 @@ class JobReader:
             return []
         main = next((one for one in threads if one.get("thread_name") == "MainThread"), None)
         return list(reversed((main or threads[-1])["frames"])) if threads else []
+
+
+def _frames(dumped: list[dict[str, Any]]) -> tuple[Frame, ...]:
+    return tuple(Frame(f["filename"], f["line"], f["name"].rpartition(".")[2]) for f in dumped)
 
 
 def _in_fetch(frames: list[dict[str, Any]]) -> list[dict[str, Any]]:

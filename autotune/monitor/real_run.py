@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 
 from autotune.core.symptoms import Death, Stall, Stuck
 from autotune.monitor.cgroups import Cgroups
+from autotune.monitor.job_reader import JobReader
 from autotune.monitor.monitor import Monitor
-from autotune.monitor.stacks import says_output_is_blocked
+from autotune.monitor.stacks import request_stack_quietly, says_output_is_blocked
 from autotune.monitor.stalls import Timeouts
 from autotune.monitor.system import system
+from autotune.wire.frames import Frame
 from autotune.wire.heartbeat import HeartbeatFile, Phase, ProcessState
 from autotune.wire.real_run import LoaderSeen, TrainerFiles, Unsent
 from autotune.wire.whole_run import LoaderUse
@@ -55,6 +57,13 @@ class _PatientMonitor(Monitor):
         self._held = self._stalled_at = None
         self.unsent = ""
         self.reset()
+
+    def _stack(self, process: ProcessState) -> tuple[Frame, ...]:
+        """py-spy, if it is there, reads a process that cannot answer."""
+        if not process.pid:
+            return ()
+        asked = request_stack_quietly(process.pid, self.file.stack_path(process.pid))
+        return asked or JobReader().stack(process.pid)
 
     def _examined(self, process: ProcessState, state: Stuck, stalled_s: float) -> Stall:
         frames, path = self._stack(process), self._stack_path(process)
@@ -138,7 +147,7 @@ class TrainerMonitor(_PatientMonitor):
 
     def channels(self) -> list[ChannelMonitor]:
         while len(self._channels) < self.counters.channels:
-            file = self.files.channel(len(self._channels))
+            file = self.files.channels.channel(len(self._channels))
             self._channels.append(ChannelMonitor(file, self.pid, self._loader_timeouts))
         return self._channels
 

@@ -35,20 +35,39 @@ def request_stack(pid: int, path: Path) -> tuple[Frame, ...]:
     """Ask for a stack. The signal goes only to a process that has a handler for it."""
     if not (pid and path.exists()) or (STACK_SIGNAL and not system.catches(pid, STACK_SIGNAL)):
         return ()
-    offset = size = path.stat().st_size
+    offset = path.stat().st_size
     with contextlib.suppress(OSError):
         if STACK_SIGNAL:
             os.kill(pid, STACK_SIGNAL)
         else:
             request_path(path).touch()
-    deadline = time.monotonic() + _DUMP_WAIT_S
+    has_answered = _await_answer(path, offset)
+    # A process that cannot answer has left its stack by timer.
+    return read_stack(path, offset if STACK_SIGNAL or has_answered else 0)
+
+
+def request_stack_quietly(pid: int, path: Path) -> tuple[Frame, ...]:
+    """Ask a real run's process, through its pipe. It cannot answer while the GIL is held."""
+    if not STACK_SIGNAL:
+        return request_stack(pid, path)
+    try:
+        offset = path.stat().st_size
+        with os.fdopen(os.open(request_path(path), os.O_WRONLY | os.O_NONBLOCK), "w") as pipe:
+            print(time.time() + _DUMP_WAIT_S, file=pipe)
+    except OSError:
+        return ()
+    _await_answer(path, offset)
+    return read_stack(path, offset)
+
+
+def _await_answer(path: Path, offset: int) -> bool:
+    deadline, size = time.monotonic() + _DUMP_WAIT_S, offset
     while time.monotonic() < deadline:
         time.sleep(0.03)
         size, earlier = path.stat().st_size, size
         if size == earlier > offset:
             break
-    # A process that cannot answer has left its stack by timer.
-    return read_stack(path, offset if STACK_SIGNAL or size > offset else 0)
+    return size > offset
 
 
 def says_output_is_blocked(path: Path) -> bool:

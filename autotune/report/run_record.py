@@ -1,30 +1,98 @@
-"""The file that holds the record of a real run."""
+"""The file that holds the record of a real run. No run replaces another's."""
 
 import contextlib
+import os
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 
 from autotune.core.errors import UsageError
 from autotune.core.record import Record
 from autotune.report.files import require_writable, write_atomically
 from autotune.report.secrets import masked
+from autotune.wire.byte_locks import try_lock
 
 
 class RunRecordFile:
-    """The record of a real run, which goes on whether or not this can be written."""
+    """The record of a real run, which goes on whether or not this can be written.
+
+    A finished run's record moves to a numbered name. Beside a live run's, this one gets a number.
+    """
 
     def __init__(self, path: Path, tell: Callable[[str], None]) -> None:
-        self._path, self._tell = path, tell
+        self._wanted, self._tell = path, tell
+        self._path: Path | None = None
+        self._lock: _Lock | None = None
         if path.is_file() and path.stat().st_size and not _is_run_record(path):
             raise UsageError(f"{path} is not the record of a run.", "Give another file with -o.")
 
     def save(self, record: Record) -> None:
         try:
-            require_writable(self._path)
+            require_writable(self._path or self._wanted)
+            self._path = self._path or self._claim()
             write_atomically(self._path, masked(record).to_json())
         except (UsageError, OSError) as error:
             self._tell(f"{getattr(error, 'message', error)} The run goes on.")
             self._tell = lambda _: None
+        finally:
+            if self._lock and not (record.run and record.run.is_running):
+                self._lock.release()
+
+    def _claim(self) -> Path:
+        path = self._wanted.resolve()
+        self._lock = self._lock or _Lock.take(path.with_name(f".{path.name}.lock"))
+        if not self._lock:
+            own = _new_file_beside(path)
+            self._tell(f"Another run is writing {self._wanted}, so this one's record is {own}.")
+            return own
+        if path.is_file() and path.stat().st_size:
+            path.replace(_new_file_beside(path))
+        return path
+
+
+class _Lock:
+    """The system frees it if the run is killed."""
+
+    def __init__(self, path: Path, descriptor: int) -> None:
+        self._path, self._descriptor = path, descriptor
+
+    @classmethod
+    def take(cls, path: Path) -> "_Lock | None":
+        """Where the file system has no locks, it is held by whoever has created the file."""
+        is_new = False
+        with contextlib.suppress(FileExistsError):
+            path.touch(exist_ok=False)
+            is_new = True
+        try:
+            descriptor = os.open(path, os.O_RDWR)
+        except OSError:  # another user's, or its run has just ended
+            return None
+        try:
+            is_ours = try_lock(descriptor) and os.path.samestat(os.fstat(descriptor), path.stat())
+        except OSError:
+            is_ours = is_new
+        if not is_ours:
+            os.close(descriptor)
+        return cls(path, descriptor) if is_ours else None
+
+    def release(self) -> None:
+        with contextlib.suppress(OSError):
+            try:
+                self._path.unlink()  # first, so that nobody locks a file that is about to go
+            except PermissionError:  # Windows removes no file that is open
+                os.close(self._descriptor)
+                self._path.unlink()
+            else:
+                os.close(self._descriptor)
+
+
+def _new_file_beside(path: Path) -> Path:
+    for number in count(1):
+        name = path.with_name(f"{path.stem}-{number}{path.suffix}")
+        with contextlib.suppress(FileExistsError):
+            name.touch(exist_ok=False)
+            break
+    return name
 
 
 def _is_run_record(path: Path) -> bool:

@@ -1,7 +1,8 @@
 """What changes, in the user's own words. A flag is named only once it was seen to work."""
 
 import contextlib
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -9,6 +10,7 @@ from autotune.core import commands, placeholders
 from autotune.core.answers import TrialFailed
 from autotune.core.errors import OutOfTime, UsageError
 from autotune.core.record import Change
+from autotune.core.run_plan import is_for_speed_only
 from autotune.stages.context import Context
 from autotune.wire.handles import Handle
 from autotune.wire.replies import Workload
@@ -43,13 +45,21 @@ def own_words(context: Context, pick: Settings, has_other_loaders: bool) -> OwnW
     for name, value in wanted.items():
         is_done = getattr(seen, name) == value
         way = flags.get(name) if is_done else _handle(workload, name, pick, True)
-        if way or not is_done:  # otherwise it follows from another change
-            text = commands.text(way, value, command) if way else None
-            changes.append(Change(setting=name, before=getattr(own, name), after=value, words=text))
+        text = commands.text(way, value, command) if way else None
+        if is_done and not way:  # `run` passes no flag, so it has to set this too
+            text = f"{name}={value!r}, which follows"
+        changes.append(Change(setting=name, before=getattr(own, name), after=value, words=text))
+    changes += _replaced_variables(pick, os.environ)
     is_complete = bool(command) and all(getattr(seen, name) == wanted[name] for name in wanted)
     skipped = ["the script's other loaders under these flags, which may reach them too"]
     is_doubtful = bool(flags) and is_complete and has_other_loaders
     return OwnWords(changes, rewritten if is_complete else None, skipped * is_doubtful)
+
+
+def _replaced_variables(pick: Settings, environ: Mapping[str, str]) -> Iterator[Change]:
+    for name, value in pick.env:
+        if is_for_speed_only(name) and (before := environ.get(name, value)) != value:
+            yield Change(setting=name, before=before, after=value, words=f"{name}={value}")
 
 
 def _differences(workload: Workload, own: Settings, pick: Settings) -> Iterator[tuple[str, Any]]:

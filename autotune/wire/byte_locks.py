@@ -21,8 +21,25 @@ if sys.platform == "win32":
                 if not (is_held and error.winerror == _ERROR_LOCK_VIOLATION):
                     raise
                 time.sleep(0.001)
+
+    def try_lock(file: int) -> bool:
+        try:
+            call("LockFile", msvcrt.get_osfhandle(file), 0, 0, 1, 0)
+        except OSError as error:
+            if error.winerror != _ERROR_LOCK_VIOLATION:
+                raise
+            return False
+        return True
 else:
     import fcntl
 
     def set_lock(file: int, position: int, is_held: bool) -> None:
         fcntl.lockf(file, fcntl.LOCK_EX if is_held else fcntl.LOCK_UN, 1, position)
+
+    def try_lock(file: int) -> bool:
+        """Lock the first byte, unless another process has. Raise where there are no locks."""
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True

@@ -15,10 +15,11 @@ from pathlib import Path
 MAX_WORKERS = 1024
 NO_INDEX = -1
 _TRAINER_PLACE = 2  # the places before it hold the instructions
-# Asks a process for its stack. Not SIGUSR1 where there is a choice: Slurm and Lightning use that.
+# Asks a trial for its stack. Not SIGUSR1 where there is a choice: Slurm and Lightning use that.
 STACK_SIGNAL: int | None = (
     signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR1", None)
 )
+STACK_THREAD = "dltune"  # the name of the thread that gives stacks where no signal does
 OUTPUT_IS_BLOCKED = "Output is blocked"  # heads a stack, where there is no such signal
 
 
@@ -57,6 +58,10 @@ class Heartbeat(ctypes.Structure):
             *("own_cpu_ns", "pool_cpu_ns"),  # of the reading thread, and of native thread pools
         )
     )
+
+
+_Layout = Heartbeat * (_TRAINER_PLACE + 1 + MAX_WORKERS)
+CHANNEL_BYTES = ctypes.sizeof(_Layout)
 
 
 class Instructions(ctypes.Structure):
@@ -107,7 +112,7 @@ def mapped(path: Path, size_bytes: int) -> mmap.mmap:
 
 
 def request_path(stack_path: Path) -> Path:
-    """Return the file that asks for a stack, where there is no signal."""
+    """Return the file or the pipe that asks for a stack, where no signal does."""
     return stack_path.with_name(f"request-{stack_path.name}")
 
 
@@ -117,12 +122,18 @@ class HeartbeatFile:
     Where a script runs several loaders at once, the workers of each have a channel of their own.
     """
 
-    def __init__(self, folder: Path, rank: int, channel: int = 0, name: str = "") -> None:
+    def __init__(
+        self,
+        folder: Path,
+        rank: int,
+        channel: int = 0,
+        name: str = "",
+        memory: mmap.mmap | memoryview | None = None,
+    ) -> None:
         self.folder, self.rank, self._channel, self.name = folder, rank, channel, name or str(rank)
-        layout = Heartbeat * (_TRAINER_PLACE + 1 + MAX_WORKERS)
-        memory = mapped(folder / f"heartbeats-{self.name}-{channel}", ctypes.sizeof(layout))
+        memory = memory or mapped(folder / f"heartbeats-{self.name}-{channel}", CHANNEL_BYTES)
         self.instructions = Instructions.from_buffer(memory)
-        self._heartbeats = layout.from_buffer(memory)
+        self._heartbeats = _Layout.from_buffer(memory)
         self._trainer: Heartbeat = self._heartbeats[_TRAINER_PLACE]
         self._channels: list[HeartbeatFile] = []
         self.notes_path = folder / f"notes-{self.name}"

@@ -6,25 +6,26 @@ import ctypes
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
-from autotune.wire.heartbeat import HeartbeatFile, ProcessState, mapped
-from autotune.wire.mark import LoaderMark
+from autotune.wire.applying import Why, Wishes
+from autotune.wire.heartbeat import CHANNEL_BYTES, HeartbeatFile, ProcessState, mapped
+from autotune.wire.mark import LoaderMark, Sought
 from autotune.wire.settings import Settings
 from autotune.wire.whole_run import LoaderUse
 
 RUN_VARIABLE = "DLTUNE_RUN"
+TRAINER_VARIABLE = "DLTUNE_TRAINER"  # names the trainer to the programs that it starts
 START_ERRORS_FILE = "start-errors"  # the tracebacks of spawned processes that could not start
+_BLOCK_GROWTH = 4
 
 
 @dataclass(frozen=True)
 class RunPlan:
     """It travels in the environment, so that the settings apply even where no file can be made."""
 
-    dataloader: dict[str, Any] = field(default_factory=dict)  # empty if nothing is to change
-    mark: LoaderMark | None = None
-    location: str | None = None  # of the loader, if the user has given it
-    lacks_accumulation: bool = False  # which the batch size was chosen with
+    wishes: Wishes = field(default_factory=Wishes)
+    sought: Sought = field(default_factory=Sought)
+    replaced_env: dict[str, str | None] = field(default_factory=dict)  # the user's own values
     recovers: bool = False
     folder: str | None = None
 
@@ -34,7 +35,10 @@ class RunPlan:
     @classmethod
     def from_text(cls, text: str) -> RunPlan:
         fields = json.loads(text)
-        return cls(**fields | {"mark": fields["mark"] and LoaderMark(**fields["mark"])})
+        sought = fields["sought"]
+        if mark := sought["mark"]:
+            sought["mark"] = LoaderMark(**mark | {"built_by": tuple(mark["built_by"])})
+        return cls(**fields | {"wishes": Wishes(**fields["wishes"]), "sought": Sought(**sought)})
 
 
 class Counters(ctypes.Structure):
@@ -43,7 +47,7 @@ class Counters(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int64)
         for name in (
-            *("ranks", "channels", "has_ended"),
+            *("ranks", "channels", "has_stepped", "has_ended"),
             *("epoch", "epoch_batches", "batches_in_epoch"),
             *("batches", "samples"),
             *("wait_ns", "step_ns"),  # the second leaves out validation, and the ends of epochs
@@ -51,17 +55,36 @@ class Counters(ctypes.Structure):
     )
 
 
+class ChannelFiles:
+    """A trainer's channels. They share a few files, since each mapping costs a descriptor."""
+
+    def __init__(self, folder: Path, rank: int, pid: int) -> None:
+        self._folder, self._rank, self._pid = folder, rank, pid
+        self._blocks: dict[int, memoryview] = {}
+
+    def __reduce__(self) -> tuple[type[ChannelFiles], tuple[Path, int, int]]:
+        return ChannelFiles, (self._folder, self._rank, self._pid)
+
+    def channel(self, number: int) -> HeartbeatFile:
+        name, place, channels = f"{self._rank}-{self._pid}", number, 1
+        while place >= channels:
+            place, channels = place - channels, channels * _BLOCK_GROWTH
+        if channels not in self._blocks:
+            path = self._folder / f"channels-{name}-{channels}"
+            self._blocks[channels] = memoryview(mapped(path, channels * CHANNEL_BYTES))
+        memory = self._blocks[channels][place * CHANNEL_BYTES :]
+        return HeartbeatFile(self._folder, self._rank, name=f"{name}-{number}", memory=memory)
+
+
 class TrainerFiles:
-    """The files of one process that iterates loaders. Each live iterator has a channel."""
+    """The files of one process that iterates loaders."""
 
     def __init__(self, folder: Path, rank: int, pid: int) -> None:
         self.pid, self._name = pid, f"{rank}-{pid}"
         self.main = HeartbeatFile(folder, rank, name=self._name)
         memory = mapped(folder / f"trainer-{self._name}", ctypes.sizeof(Counters))
         self.counters = Counters.from_buffer(memory)
-
-    def channel(self, number: int) -> HeartbeatFile:
-        return HeartbeatFile(self.main.folder, self.main.rank, name=f"{self._name}-{number}")
+        self.channels = ChannelFiles(folder, rank, pid)
 
     @staticmethod
     def listed(folder: Path) -> set[tuple[int, int]]:
@@ -87,17 +110,19 @@ class LoaderSeen:
 @dataclass(frozen=True)
 class Applied:
     location: str
+    dataset: str  # its class
     before: Settings
     after: Settings  # read back from the loader that is iterated
-    is_stream: bool
-    is_guessed: bool  # nothing in the file says which loader it is for
+    left_out: dict[str, Why]  # the file's settings that it does not have
+    is_stream: bool = False
+    is_guessed: bool = False  # nothing in the file says that it is for this loader
 
 
 @dataclass(frozen=True)
-class NotApplied:
+class Unrecognised:
+    """The script trains on a loader that was not taken for the tuned one."""
+
     location: str
-    setting: str | None  # None if the script trains on a loader that was not recognised
-    reason: str = ""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,13 @@ def write(folder, loader=TUNED, **blocks):
     (folder / "dltune.yaml").write_text(json.dumps({"dataloader": loader, **blocks}))
 
 
+def naming_the_loader(folder):
+    """One line builds both of its loaders, the one for validation first."""
+    lines = (folder / script(folder)[-1]).read_text().splitlines()
+    line = next(n for n, text in enumerate(lines, 1) if "return kind(" in text)
+    return {"loader": f"long_run.py:{line}"}
+
+
 def assert_applied(result, length=4):
     assert result.status == 0, result
     assert {(*line["train"], line["length"]) for line in epochs(result)} == {(16, 1, True, length)}
@@ -30,8 +37,8 @@ def tune(folder, *command):
 
 
 @pytest.mark.parametrize("arguments", ["", "--rebuilds", "--stateful", "--stream"])
-def test_a_typed_file_applies_to_the_training_loader(tmp_path, arguments):
-    write(tmp_path)
+def test_a_typed_file_applies_to_the_loader_that_it_names(tmp_path, arguments):
+    write(tmp_path, job=naming_the_loader(tmp_path))
 
     result = watched(tmp_path, "", f"--epochs 3 {arguments}")
 
@@ -41,8 +48,25 @@ def test_a_typed_file_applies_to_the_training_loader(tmp_path, arguments):
     assert record(tmp_path)["run"]["epoch"] == 3
 
 
+def test_a_guessed_loader_gets_only_what_cannot_change_the_data(tmp_path):
+    write(tmp_path, env={"OMP_NUM_THREADS": "1", "DATA_ROOT": "/other"}, gradient_accumulation=2)
+
+    result = watched(tmp_path, "", "--epochs 1")
+
+    assert (epochs(result)[0]["train"], epochs(result)[0]["length"]) == ([8, 1, False], 8)
+    assert f"set job.loader to {tmp_path / naming_the_loader(tmp_path)['loader']}." in result.stderr
+    assert "Left out persistent_workers=True" in result.stderr and "DATA_ROOT" in result.stderr
+    stored = record(tmp_path)
+    assert (stored["dataloader"]["batch_size"], stored["dataloader"]["num_workers"]) == (8, 1)
+    assert (stored["env"], stored["gradient_accumulation"]) == ({"OMP_NUM_THREADS": "1"}, 1)
+
+
 def test_the_tuned_loader_is_found_after_the_script_is_edited(tmp_path):
     tune(tmp_path, *script(tmp_path, "--epochs 100000"))
+    own_flag = watched(tmp_path, "", "--epochs 1 --batch 32")
+    assert epochs(own_flag)[0]["train"] == [32, 1, True] and findings(tmp_path) == [], own_flag
+    assert "Left out batch_size=16: your own value" in own_flag.stderr
+    assert "tuned_samples_per_s" not in record(tmp_path)["run"]
     path = tmp_path / "long_run.py"
     original = path.read_text()
     # Neither its name nor its order gives the new loader away.
@@ -54,6 +78,7 @@ def test_the_tuned_loader_is_found_after_the_script_is_edited(tmp_path):
     for text in (moved, reworded):
         path.write_text(text)
         assert_applied(watched(tmp_path, "", "--epochs 2 --samples 128"), length=8)
+        assert record(tmp_path)["run"]["tuned_samples_per_s"]
     path.write_text(renamed)
     lost = watched(tmp_path, "", "--epochs 2")
 
@@ -81,7 +106,7 @@ if __name__ == "__main__":
 
 
 def test_a_batch_size_comes_only_with_its_accumulation(tmp_path):
-    write(tmp_path, gradient_accumulation=4)
+    write(tmp_path, gradient_accumulation=4, job=naming_the_loader(tmp_path))
     passed = "--epochs 1 --batch {batch_size}"
 
     withheld = watched(tmp_path, "", "--epochs 1")
@@ -119,6 +144,9 @@ print(len(list(loader)), loader.num_workers, os.environ["OMP_NUM_THREADS"])
         (["run", "-o", "dltune.yaml", "--", "true"], "not the record of a run"),
         (["run", "--", "no-such-program"], "no-such-program"),
         (["run", "--", "true", "{scratch}"], "throw away"),
+        (["run", "--watch-only", "--", "true", "{scratch}"], "throw away"),
+        (["run", "--watch-only", "--", "true", "{num_workers}"], "{num_workers}"),
+        (["run", "--", "true", "{pin_memory}"], "{pin_memory}"),
     ],
 )
 def test_bad_input_is_refused_before_anything_starts(tmp_path, arguments, says):
@@ -130,9 +158,26 @@ def test_bad_input_is_refused_before_anything_starts(tmp_path, arguments, says):
     assert [path.name for path in tmp_path.iterdir()] == ["dltune.yaml"]
 
 
+def test_ranks_are_the_job_and_a_trainers_other_programs_are_not(tmp_path):
+    write(tmp_path, {"num_workers": 1}, env={"OMP_NUM_THREADS": "1"})
+    shutil.copy(ROOT / "tests" / "scripts" / "starts_programs.py", tmp_path)
+    wrapper = ("sh", "-c", '"$@"; exit', "-", sys.executable, "starts_programs.py")
+
+    result = dltune(tmp_path, "run", "--", *wrapper, env={"OMP_NUM_THREADS": "3"})
+
+    assert result.stdout.splitlines() == [
+        "baseline 0 False 3",
+        "spawned 1 True 1",
+        "trainer 1 True 1",
+        "evaluation 0 False 3",
+        "late-rank 1 True 1",
+    ], result
+    assert findings(tmp_path) == [] and result.stderr.count("The loader built") == 1, result
+
+
 @pytest.mark.slow
 def test_every_rank_gets_them_and_it_is_said_once(tmp_path):
-    write(tmp_path)
+    write(tmp_path, job=naming_the_loader(tmp_path))
 
     assert_applied(watched(tmp_path, "", "--epochs 2", TWO_RANKS), length=2)
 
@@ -144,6 +189,7 @@ def test_they_hold_through_a_frameworks_copies(tmp_path, framework):
     tune(tmp_path, sys.executable, "with_validation.py", framework, "epochs")
     config = yaml.safe_load((tmp_path / "dltune.yaml").read_text())
     config["dataloader"]["batch_size"] = 40
+    config["changed"].append("batch_size")
     (tmp_path / "dltune.yaml").write_text(yaml.safe_dump(config))
     command = (sys.executable, *TWO_RANKS, "with_validation.py", framework, "epochs", "brief")
 
@@ -165,8 +211,8 @@ def test_check_does_not_warn_of_settings_that_run_applies(tmp_path):
     assert result.status == 0 and result.findings("settings-differ") == [], result
 
 
-def test_an_empty_file_is_not_passed_over_in_silence(tmp_path):
-    (tmp_path / "dltune.yaml").touch()
+def test_a_file_without_settings_is_not_passed_over_in_silence(tmp_path):
+    (tmp_path / "dltune.yaml").write_text("job: {epochs: 3}\n")
 
     plain = dltune(tmp_path, "run", "--", "true")
     unfilled = dltune(tmp_path, "run", "--", "echo", "{batch_size}")

@@ -13,7 +13,10 @@ from pathlib import Path
 import psutil
 import pytest
 from real_runs import alone, epochs, findings, record, start, wait_for_epoch, watched
-from running import Run, dltune
+from running import ROOT, Run, dltune
+
+from autotune.wire.heartbeat import MAX_WORKERS
+from autotune.wire.real_run import ChannelFiles
 
 COUNTS_SIGNALS = """
 import os, signal, sys, time
@@ -39,6 +42,35 @@ def test_a_seeded_script_gives_the_same_output(tmp_path, arguments):
 
     assert (result.status, result.stdout, result.stderr) == (0, expected.stdout, expected.stderr)
     assert record(tmp_path)["run"].items() >= {"epoch": 3, "exit_status": 0}.items()
+
+
+def test_the_job_cannot_tell(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("DATA_ROOT = '/data'")
+    program = ROOT / "tests" / "scripts" / "looks_around.py"
+    env = {"PYTHONPATH": f"{tmp_path}:{ROOT}", "WAIT_MS": "0"}
+    options = ("--hang-timeout", "1s", "--on-stall", "recover")
+
+    expected = dltune(tmp_path, program=[program], env=env)
+    env["WAIT_MS"] = "5000"  # long enough for its stack to be asked for
+    result = dltune(tmp_path, "run", *options, "--", sys.executable, program, env=env)
+
+    assert expected.status == 0, expected
+    assert (result.status, result.stdout) == (0, expected.stdout), result
+
+
+def test_channels_share_a_few_files(tmp_path):
+    files = ChannelFiles(tmp_path, 0, 1)
+    before = psutil.Process().num_fds()
+
+    channels = [files.channel(number) for number in range(80)]
+    for number, channel in enumerate(channels):
+        channel.of(MAX_WORKERS - 1).pid = channel.instructions.mode = number
+
+    assert psutil.Process().num_fds() - before <= 4
+    seen = map(ChannelFiles(tmp_path, 0, 1).channel, range(80))
+    assert [(one.instructions.mode, one.of(MAX_WORKERS - 1).pid) for one in seen] == [
+        (number, number) for number in range(80)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -120,12 +152,12 @@ def test_the_training_outlives(tmp_path, victim):
 def test_the_training_finishes_on_a_full_disk(tmp_path, size):
     full = tmp_path / "full"
     full.mkdir()
-    (tmp_path / "dltune.yaml").write_text("dataloader: {batch_size: 16}")
+    (tmp_path / "dltune.yaml").write_text("dataloader: {num_workers: 1}")
     mount = f'mount -t tmpfs -o size={size} tmpfs {full} && echo . > {full}/a && exec "$@"'
     prefix = ["unshare", "-Urm", "sh", "-c", mount, "-"]
 
     options, env = f"-o {full}/run.json", {"TMPDIR": str(full)}
     result = watched(tmp_path, options, "--epochs 3 --workers 0", prefix=prefix, env=env)
 
-    assert (result.status, [line["length"] for line in epochs(result)]) == (0, [4] * 3), result
+    assert (result.status, [line["train"][1] for line in epochs(result)]) == (0, [1] * 3), result
     assert "not applied" not in result.stderr

@@ -15,7 +15,7 @@ from autotune.core.job import Job
 from autotune.frameworks import lightning, webdataset
 from autotune.inside.builtin.models import library
 from autotune.inside.builtin.user_code import build, is_factory, make_callable, resolve
-from autotune.inside.hooks.marks import site_of
+from autotune.inside.hooks.follower import follower
 from autotune.inside.hooks.patches import around
 from autotune.inside.hooks.settings import TorchLoader
 from autotune.inside.loader.base import Loader
@@ -43,7 +43,8 @@ class Target:
     @property
     def location(self) -> str | None:
         """Where the user built the loader."""
-        return vars(self.template).get("_dltune_location") if self.is_own else None
+        state = follower.loaders.get(self.template)
+        return state.site.location if state and self.is_own else None
 
     def loader(self, heartbeats: HeartbeatFile, ranks: int) -> Loader:
         with blamed_on_user("Preparing the loader"):
@@ -76,8 +77,9 @@ def load_target(job: Job) -> Target:
 def note_where_loaders_are_built() -> None:
     def init(own: Any, loader: TorchLoader, /, *arguments: Any, **keywords: Any) -> None:
         own(loader, *arguments, **keywords)
-        vars(loader)["_dltune_location"] = site_of(loader).location
+        follower.built(loader)
 
+    follower.start()
     around(DataLoader, "__init__", init)
 
 

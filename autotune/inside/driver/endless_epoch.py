@@ -8,7 +8,6 @@ from __future__ import annotations
 import os
 import pickle
 import time
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -30,16 +29,19 @@ from autotune.inside.driver.serve import failure, serve
 from autotune.inside.driver.setup_mistakes import setup_mistake
 from autotune.inside.driver.unfed_steps import UnfedSteps
 from autotune.inside.handles import script_handles
-from autotune.inside.hooks.discovery import Discovery, Identity
+from autotune.inside.hooks.discovery import Discovery
+from autotune.inside.hooks.follower import Followed, follower
 from autotune.inside.hooks.large_opens import announce_large_opens
+from autotune.inside.hooks.other_work import announce_trainer, is_other_program
 from autotune.inside.hooks.patches import install_hooks, is_being_spawned, new_iterator
-from autotune.inside.hooks.settings import TorchLoader, settings_of
-from autotune.inside.loader.base import END, Iterate, copy_with, only_groups_indices
+from autotune.inside.hooks.settings import Iterate, TorchLoader, current_settings
+from autotune.inside.loader.base import END, copy_with
 from autotune.inside.loader.endless import keep_generators_open, never_ends
 from autotune.inside.loader.trial_tracer import TrialTracer
 from autotune.inside.loader.wrap import wrap
 from autotune.wire.frames import describe, is_at
 from autotune.wire.heartbeat import Phase
+from autotune.wire.mark import LoaderMark
 from autotune.wire.messages import LAUNCH_VARIABLE, Launch
 from autotune.wire.replies import RankError, ScriptEnded, ScriptFacts
 
@@ -53,7 +55,9 @@ def install() -> None:
     launch: Launch = pickle.loads(Path(os.environ[LAUNCH_VARIABLE]).read_bytes())
     announce_large_opens(launch.folder)
     trainers.build_without_uploads()
-    install_hooks(EndlessEpoch(launch))
+    if not is_other_program():
+        follower.start()
+        install_hooks(EndlessEpoch(launch))
 
 
 class EndlessEpoch:
@@ -62,24 +66,25 @@ class EndlessEpoch:
         self._script = ScriptLink(launch, self._job.nnodes, self._failure, self._ended)
         self._discovery, self._was_briefed = Discovery(), self._facts is not None
         self._unfed, self._parsers = UnfedSteps(self._job.hang_timeout), record_parsers()
-        self._iterated: dict[Identity, tuple[TorchLoader, Iterate]] = {}  # until one is chosen
+        self._iterated: dict[LoaderMark, tuple[TorchLoader, Iterate]] = {}  # until one is chosen
         self._driver: Driver | None = None
         self._batches: Iterator[Any] = iter(())
         self._last_traced: tuple[TrialTracer, Any] | None = None  # and its dataset
         self._is_serving = False
         self._left_training_at: float | None = None
-        self._steps, self._delivered = 0, Counter[Identity]()
+        self._steps, self._delivered = 0, 0
 
     def built(self, loader: TorchLoader) -> None:
-        self._discovery.built(loader)
+        follower.built(loader)
         self._unfed.has_loader = True
 
     def length(self, own: Callable[..., int], loader: TorchLoader) -> int:
         length = own(loader)
-        self._discovery.identity(loader)  # in every launch, since the order of first use counts
-        is_training = self._facts and self._discovery.key(loader) == self._facts.loader_key
-        pretends = is_training and length and not self._is_serving
-        return max(length, _PRETENDED_BATCHES) if pretends else length
+        if self._is_serving:
+            return length
+        state, facts = follower.of(loader), self._facts
+        is_training = facts and (state.mark == facts.mark or state.key == facts.loader_key)
+        return max(length, _PRETENDED_BATCHES) if is_training and length else length
 
     def backward(self, tensors: Any) -> None:
         if is_being_spawned():
@@ -89,6 +94,8 @@ class EndlessEpoch:
         self._discovery.backward(tensors)
         self._left_training_at, self._script.is_past_backward = None, True
         self._steps += 1
+        if self._steps == 1:
+            announce_trainer(has_stepped=True)
         if not self._facts and (refusal := self._unfed.add_step()):
             self._script.end(refusal.as_reply())
         if self._driver:
@@ -99,14 +106,14 @@ class EndlessEpoch:
         if self._is_serving or get_worker_info() or is_being_spawned():
             return own(loader)
         trainers.stop_uploads()
-        batches, identity = _Batches(self.next, loader), self._discovery.identity(loader)
-        batches.identity, batches.own_iter = identity, own
-        self._discovery.passes[identity] += 1
+        batches, state = _Batches(self.next, loader), follower.of(loader)
+        batches.state, batches.own_iter = state, own
+        self._discovery.began(state)
         keep_generators_open(loader)
         if not self._facts:
-            self._iterated[identity] = loader, own
+            self._iterated[state.mark] = loader, own
             batches.own = own(self._traced(loader))
-        elif not self._is_training_pass(identity):
+        elif not self._is_training_pass(state.mark):
             self._left_training_at = self._left_training_at or time.perf_counter()
             batches.own = own(loader)
         return batches
@@ -118,14 +125,14 @@ class EndlessEpoch:
         if loader.worker_init_fn or isinstance(loader.dataset, IterableDataset):
             return loader  # it may not work without its workers
         asked = None if placeholders.knobs(self._job.command) else self._job.batch_size
-        own = settings_of(loader, only_groups_indices(loader.batch_sampler))
+        own = current_settings(loader)
         return copy_with(loader, own.but(num_workers=0, batch_size=asked and asked.low))
 
-    def _is_training_pass(self, identity: Identity) -> bool:
+    def _is_training_pass(self, mark: LoaderMark) -> bool:
         facts = self._facts
-        if not facts or (identity.key, identity.ordinal) != (facts.loader_key, facts.ordinal):
+        if not facts or mark != facts.mark:
             return False
-        return self._discovery.passes[identity] > facts.earlier_passes
+        return self._discovery.passes[mark] > facts.earlier_passes
 
     def _failure(self, error: BaseException) -> object:
         if self._driver:
@@ -145,9 +152,7 @@ class EndlessEpoch:
             return error.as_reply()
         if not self._was_briefed:  # it saw the true len(loader), which the next launch will not
             return ScriptEnded(self._steps, facts)
-        taken = sum(
-            n for one, n in self._delivered.items() if facts and one.key == facts.loader_key
-        )
+        taken = self._delivered
         if facts and facts.max_batches:  # sooner than before, as with early stopping
             taken //= 2
         return ScriptEnded(
@@ -159,11 +164,11 @@ class EndlessEpoch:
             self._facts = self._facts or self._training_loader()
         except UsageError as error:
             self._script.end(error.as_reply())
-        batches.is_served = batches.is_served or self._is_training_pass(batches.identity)
+        batches.is_served = batches.is_served or self._is_training_pass(batches.state.mark)
         if batches.is_served:
             batches.own = None  # which stops its workers
             batch = self._serve(batches)
-            self._delivered[batches.identity] += 1
+            self._delivered += 1
             self._script.is_past_backward = False
             return batch
         assert batches.own is not None
@@ -173,13 +178,13 @@ class EndlessEpoch:
         try:
             batch = next(batches.own)
         except StopIteration:
-            self._discovery.ended(batches.identity)
+            self._discovery.ended(batches.state.mark)
             raise
         finally:
             if link:
                 link.heartbeat.progress += 1
                 link.heartbeat.phase = link.heartbeat.phase if self._facts else Phase.STARTING
-        self._discovery.delivered(batches.identity)
+        self._discovery.delivered(batches.state.mark)
         self._unfed.add_batch()
         return batch
 
@@ -220,23 +225,24 @@ class EndlessEpoch:
         discovery = self._discovery
         if not (found := discovery.training_loaders(has_ended)):
             return None
-        one = _chosen(found, self._job.loader)
-        others = tuple(other.key for other in found if other != one)
-        uses = (found[one], discovery.earlier_passes.get(one, 0), others)
-        facts = ScriptFacts(one.location, one.key, one.ordinal, discovery.device, *uses)
-        (loader, own), self._iterated = self._iterated[one], {}
+        trained_on = [discovery.latest[mark] for mark in found]
+        one = _chosen(trained_on, self._job.loader)
+        others = tuple(other.key for other in trained_on if other is not one)
+        uses = (found[one.mark], discovery.earlier_passes.get(one.mark, 0), others)
+        facts = ScriptFacts(one.site.location, one.key, one.mark.place, discovery.device, *uses)
+        (loader, own), self._iterated = self._iterated[one.mark], {}
         facts = replace(facts, mark=one.mark, makes_own_iterators=own is new_iterator)
         return replace(facts, never_ends=never_ends(loader))
 
 
-def _chosen(found: Collection[Identity], wanted: str | None) -> Identity:
+def _chosen(found: Collection[Followed], wanted: str | None) -> Followed:
     """``wanted`` is the value of --loader."""
-    places = ", ".join(loader.location for loader in found)
+    places = ", ".join(loader.site.location for loader in found)
     if len(found) > 1 and not wanted:
         message = f"The script trains on {len(found)} loaders, built at {places}."
         raise UsageError(message, "Choose one with --loader FILE:LINE.")
     for one in found:
-        if not wanted or is_at(one.location, wanted):
+        if not wanted or is_at(one.site.location, wanted):
             return one
     message = f"No training loader is built at {wanted}."
     raise UsageError(message, f"Give --loader one of: {places}.")
@@ -259,6 +265,6 @@ class _FirstReads(TrialTracer):
 
 
 class _Batches(ScriptBatches):
-    identity: Identity
+    state: Followed
     own_iter: Iterate
     is_served = False

@@ -8,6 +8,7 @@ import torch
 from torch import distributed
 
 from autotune.core.job import Job
+from autotune.inside.hooks.other_work import is_distributed
 from autotune.wire.heartbeat import Heartbeat, Phase
 from autotune.wire.messages import Launch
 
@@ -16,10 +17,6 @@ _NEVER = timedelta(days=7)  # no timeout of torch's: the supervisor finds a hang
 
 class UnevenStreams(Exception):
     """This rank's stream ended while another's went on."""
-
-
-def is_distributed() -> bool:
-    return distributed.is_available() and distributed.is_initialized()
 
 
 def announce_rank(job: Job, rank: int, local_rank: int) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from torch import distributed
 
-from autotune.inside.driver.ranks import is_distributed
+from autotune.inside.hooks.other_work import is_distributed
 from autotune.inside.hooks.patches import around
 from autotune.inside.hooks.worker_deaths import deaths
 from autotune.inside.link import Link

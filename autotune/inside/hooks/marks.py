@@ -1,26 +1,49 @@
 """Marking each loader with how it was built, in terms that outlast edits elsewhere."""
 
+import functools
 import linecache
+import re
 import sys
 import traceback
 import zlib
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
-from autotune.inside.hooks.settings import TorchLoader, length_of
+from autotune.inside.hooks.settings import TorchLoader, length_of, only_groups_indices
 from autotune.wire.frames import Frame, frames_of, is_internal, source_line, user_location
 from autotune.wire.mark import LoaderMark
 
-_CALLS, _REBUILDING_FRAMES, _MAX_PLACES = 3, 12, 64
+_CALLS, _REBUILDING_FRAMES, _MAX_PLACES = 3, 14, 4096
 _LOADER_ARGUMENTS = ("dataloader", "data_loader", "loader")
+_EVALUATION = re.compile(
+    r"(?<![a-z])(val|valid|validat\w+|eval\w*|test|dev|predict)(?![a-z])", re.I
+)
 
 
 def checksum(line: str) -> str:
     """The line itself is not stored, since it may hold a password."""
     return f"{zlib.crc32(''.join(line.split()).encode(errors='replace')):08x}"
+
+
+@functools.cache
+def _checksums(file: str) -> frozenset[str]:
+    return frozenset(map(checksum, linecache.getlines(file)))
+
+
+class Fit(IntEnum):
+    """How well the calls that built a loader agree with a mark's."""
+
+    NONE = 0
+    DOUBTFUL = 1  # a line differs, and it may be in another script
+    EDITED = 2
+    EXACT = 3
 
 
 @dataclass(frozen=True)
@@ -30,30 +53,61 @@ class Site:
     location: str
     calls: tuple[Frame, ...]  # innermost first
     dataset: str
+    sampler: str
     shuffles: bool
 
-    def mark(self, place: int = 0) -> LoaderMark:
-        calls = tuple(f"{one.function}:{checksum(source_line(one))}" for one in self.calls)
-        return LoaderMark(self.dataset, calls, self.shuffles, place)
+    def mark(self) -> LoaderMark:
+        calls = (f"{Path(f.file).name}:{f.function}:{checksum(source_line(f))}" for f in self.calls)
+        return LoaderMark(self.dataset, tuple(calls), self.shuffles)
 
-    def fits(self, mark: LoaderMark) -> bool:
-        """Whether each call is the marked one, or stands in its function in place of it."""
-        for frame, marked in zip(self.calls, mark.built_by, strict=False):
-            function, _, line = marked.rpartition(":")
-            if line == checksum(source_line(frame)):
+    def fit(self, mark: LoaderMark, scripts: Collection[str]) -> Fit:
+        """``scripts`` stand in for the files of a mark that names none."""
+        if self.shuffles != mark.shuffles or bool(self.calls) != bool(mark.built_by):
+            return Fit.NONE
+        pairs = zip(self.calls, mark.built_by, strict=False)
+        fit = min((_fit(frame, marked, scripts) for frame, marked in pairs), default=Fit.EXACT)
+        return Fit.NONE if fit < Fit.EXACT and self.is_for_evaluation() else fit
+
+    def has_line_of(self, mark: LoaderMark) -> bool:
+        """Whether the innermost call is the marked one."""
+        pairs = zip(self.calls[:1], mark.built_by, strict=False)
+        return any(_fit(frame, marked, ()) is Fit.EXACT for frame, marked in pairs)
+
+    def is_like(self, other: "Site") -> bool:
+        return replace(self, calls=other.calls) == other
+
+    def is_for_evaluation(self, in_callers_only: bool = False) -> bool:
+        """Whether a variable or a function that it comes from is named so."""
+        for call in self.calls:
+            if in_callers_only and f"{call.file}:{call.line}" == self.location:
                 continue
-            has_moved = line in map(checksum, linecache.getlines(frame.file))
-            if has_moved or (frame.function, self.shuffles) != (function, mark.shuffles):
-                return False
-        return self.dataset == mark.dataset
+            variable = re.match(r"([\w.]+) *=", source_line(call))
+            function = "" if "train" in call.function.lower() else call.function
+            if _EVALUATION.search(f"{function} {variable[1] if variable else ''}"):
+                return True
+        return False
+
+
+def _fit(frame: Frame, marked: str, scripts: Collection[str]) -> Fit:
+    """An edited line stands in the marked one's function, and that one is nowhere in the file."""
+    place, _, line = marked.rpartition(":")
+    file, _, function = place.rpartition(":")
+    if line == checksum(source_line(frame)):
+        return Fit.EXACT
+    if frame.function != function or line in _checksums(frame.file):
+        return Fit.NONE
+    name = Path(frame.file).name
+    if file:
+        return Fit.EDITED if name == file else Fit.NONE
+    return Fit.EDITED if name in scripts else Fit.DOUBTFUL
 
 
 def site_of(loader: TorchLoader) -> Site:
     """Call this while the loader is being built."""
     frames = [one for one in frames_of(sys._getframe(1)) if not _is_subclass_init(one, loader)]
     calls = tuple(one for one in reversed(frames) if not is_internal(one))[:_CALLS]
-    kind = type(loader.dataset).__name__
-    return Site(user_location(frames) or "?", calls, kind, shuffles(loader))
+    kinds = (type(loader.dataset).__name__, type(loader.sampler).__name__)
+    return Site(user_location(frames) or "?", calls, *kinds, shuffles(loader))
 
 
 def _is_subclass_init(frame: Frame, loader: TorchLoader) -> bool:
@@ -89,19 +143,35 @@ def _wraps(loader: TorchLoader) -> bool:
     return isinstance(loader.dataset, IterableDataset) and hasattr(loader.dataset, "__dict__")
 
 
+def is_safe_to_measure(sampler: Any) -> bool:
+    """The ``__len__`` of a user's sampler may draw random numbers, or read the data."""
+    if only_groups_indices(sampler):
+        return is_safe_to_measure(sampler.sampler)
+    return type(sampler).__module__.partition(".")[0] in ("torch", "torchdata", "numpy", "builtins")
+
+
 def draws(loader: TorchLoader) -> int | None:
-    """Return how many samples its sampler gives. A stream is not asked: that may read it."""
-    return None if isinstance(loader.dataset, IterableDataset) else length_of(loader.sampler)
+    """Return about how many samples a pass gives. A stream is not asked: that may read it."""
+    if isinstance(loader.dataset, IterableDataset):
+        return None
+    return length_of(loader.sampler if is_safe_to_measure(loader.sampler) else loader.dataset)
+
+
+class Data(NamedTuple):
+    """What a loader reads."""
+
+    dataset: int  # a number for the object
+    draws: int | None
 
 
 class Places:
     """Numbers the loaders that have something in common, in the order that they are built."""
 
     def __init__(self) -> None:
-        self._seen: dict[object, list[tuple[int, int | None]]] = defaultdict(list)
+        self._seen: dict[object, dict[Data, int]] = defaultdict(dict)
 
-    def of(self, loader: TorchLoader, common: object) -> int:
-        seen, key = self._seen[common], (id(loader.dataset), draws(loader))
-        if key not in seen and len(seen) < _MAX_PLACES:
-            seen.append(key)
-        return seen.index(key) if key in seen else _MAX_PLACES
+    def of(self, common: object, data: Data) -> int:
+        seen = self._seen[common]
+        if len(seen) < _MAX_PLACES:
+            seen.setdefault(data, len(seen))
+        return seen.get(data, _MAX_PLACES)

@@ -3,8 +3,10 @@
 import functools
 import inspect
 import multiprocessing
+import operator
 import sys
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any, Protocol
 
 import torch
@@ -25,10 +27,34 @@ def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, patched)
 
 
+class _SubclassMethod:
+    """A patched method. Where its class is pickled whole, as by cloudpickle, it is the user's."""
+
+    def __init__(self, own: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, own)
+        self._own, self._wrapper = own, wrapper
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._wrapper(self._own, *arguments, **keywords)
+
+    def __get__(self, instance: Any, kind: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self._own,), 0)
+
+
+def _around_method(kind: type[TorchLoader], name: str, wrapper: Callable[..., Any]) -> None:
+    if kind is DataLoader:
+        around(kind, name, wrapper)
+    else:
+        setattr(kind, name, _SubclassMethod(getattr(kind, name), wrapper))
+
+
 class Hooks(Protocol):
     """The calls that the patches make. ``own`` is the method that was replaced."""
 
-    def built(self, loader: TorchLoader) -> None: ...
+    def built(self, loader: TorchLoader) -> object: ...
     def iterate(self, own: Callable[..., Iterator[Any]], loader: TorchLoader) -> Iterator[Any]: ...
     def length(self, own: Callable[..., int], loader: TorchLoader) -> int: ...
     def backward(self, tensors: Any) -> None:
@@ -64,10 +90,10 @@ def install_hooks(hooks: Hooks) -> None:
     def patch(kind: type[TorchLoader]) -> None:
         # Patch only classes that make their own iterator: other subclasses call DataLoader's.
         if {"__iter__", "_get_iterator"} <= vars(kind).keys():
-            around(kind, "__init__", init)
-            around(kind, "__iter__", hooks.iterate)
+            _around_method(kind, "__init__", init)
+            _around_method(kind, "__iter__", hooks.iterate)
         if "__len__" in vars(kind):
-            around(kind, "__len__", hooks.length)
+            _around_method(kind, "__len__", hooks.length)
 
     def on_subclass(kind: type[TorchLoader], /, **keywords: Any) -> None:
         super(DataLoader, kind).__init_subclass__(**keywords)

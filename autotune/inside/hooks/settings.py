@@ -1,12 +1,15 @@
 """Reading a DataLoader's settings, and changing them after it is built."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
 from autotune.wire.settings import Settings
 
 TorchLoader = DataLoader[Any]
+Iterate = Callable[[TorchLoader], Iterator[Any]]
+_TORCHDATA_BATCH_SAMPLER = ("torchdata.stateful_dataloader.sampler", "BatchSampler")
 
 
 def length_of(sized: Any) -> int | None:
@@ -14,6 +17,16 @@ def length_of(sized: Any) -> int | None:
         return len(sized)
     except (TypeError, NotImplementedError):
         return None
+
+
+def only_groups_indices(batch_sampler: Any) -> bool:
+    """Whether its batch size can be changed. A subclass may have its own idea of a batch."""
+    kind = type(batch_sampler)
+    return kind is BatchSampler or (kind.__module__, kind.__name__) == _TORCHDATA_BATCH_SAMPLER
+
+
+def current_settings(loader: TorchLoader) -> Settings:
+    return settings_of(loader, only_groups_indices(loader.batch_sampler))
 
 
 def settings_of(loader: TorchLoader, forms_batches: bool) -> Settings:
@@ -36,7 +49,9 @@ def apply_settings(loader: TorchLoader, settings: Settings, forms_batches: bool)
     fields = vars(loader)  # DataLoader refuses most of these as attributes once it is built
     for name in ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "in_order"):
         fields[name] = getattr(settings, name)
-    loader.multiprocessing_context = settings.multiprocessing_context
+    context = loader.multiprocessing_context  # which may be a library's own
+    if settings.multiprocessing_context != (context and context.get_start_method()):
+        loader.multiprocessing_context = settings.multiprocessing_context
     batching: Any = loader.batch_sampler
     size, drop_last = settings.batch_size, settings.drop_last
     if forms_batches and size and (size, drop_last) != (batching.batch_size, batching.drop_last):

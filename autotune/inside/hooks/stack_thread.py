@@ -1,21 +1,44 @@
-"""Giving the main thread's stack on request, on a system with no signal to ask with."""
+"""Giving the main thread's stack on request, in a real run or where there is no signal."""
 
+import _thread
 import contextlib
 import faulthandler
 import os
+import signal
 import sys
 import threading
 import time
 from pathlib import Path
 
 from autotune.wire.frames import frames_of
-from autotune.wire.heartbeat import OUTPUT_IS_BLOCKED, request_path
+from autotune.wire.heartbeat import OUTPUT_IS_BLOCKED, STACK_THREAD, request_path
 
 _POLL_S, _STARVED_S, _WRITE_S = 0.2, 2.0, 0.2
 
 
+def answer_through_pipe(path: Path, descriptor: int) -> None:
+    """The thread sleeps until it is asked, and the ``threading`` module does not list it."""
+    if sys.platform != "win32":
+        request = request_path(path)
+        request.unlink(missing_ok=True)  # of an earlier process with this id
+        os.mkfifo(request, 0o600)
+        _thread.start_new_thread(_answer, (os.open(request, os.O_RDWR), descriptor))
+
+
+def _answer(requests: int, descriptor: int) -> None:
+    """Each request is the time until which its answer is wanted."""
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the job's
+    with contextlib.suppress(OSError):
+        Path("/proc/thread-self/comm").write_text(STACK_THREAD)
+    with contextlib.suppress(OSError, ValueError):
+        while deadlines := os.read(requests, 4096).split():
+            if time.time() < float(deadlines[-1]):
+                _write_main_stack(descriptor, is_output_blocked=False)
+
+
 def start_stack_thread(path: Path, descriptor: int) -> None:
-    threading.Thread(target=_serve, args=(path, descriptor), name="dltune", daemon=True).start()
+    threading.Thread(target=_serve, args=(path, descriptor), name=STACK_THREAD, daemon=True).start()
 
 
 def _serve(path: Path, descriptor: int) -> None:
@@ -33,16 +56,17 @@ def _serve(path: Path, descriptor: int) -> None:
                 faulthandler.cancel_dump_traceback_later()
                 path.write_bytes(b"")
             if request.exists():
-                os.write(descriptor, _main_stack().encode("ascii", "backslashreplace"))
+                _write_main_stack(descriptor, _is_output_blocked())
                 with contextlib.suppress(OSError):
                     request.unlink()
 
 
-def _main_stack() -> str:
-    """Return it in faulthandler's words."""
+def _write_main_stack(descriptor: int, is_output_blocked: bool) -> None:
+    """Write it in faulthandler's words."""
     frames = frames_of(sys._current_frames().get(threading.main_thread().ident or 0))
     lines = [f'  File "{one.file}", line {one.line} in {one.function}' for one in frames[::-1]]
-    return "\n".join(["", OUTPUT_IS_BLOCKED * _is_output_blocked(), *lines, ""])
+    text = "\n".join(["", OUTPUT_IS_BLOCKED if is_output_blocked else "", *lines, ""])
+    os.write(descriptor, text.encode("ascii", "backslashreplace"))
 
 
 def _is_output_blocked() -> bool:

@@ -56,12 +56,16 @@ class Tracer:
         self._heartbeat = heartbeats.of(worker)
         self._resting = Phase.WAITING if worker is None else Phase.IDLE
         # Open the notes now: descriptors may have run out by the time there is an error to note.
-        self._notes = open_to_append(heartbeats.notes_path)
-        weakref.finalize(self, os.close, self._notes).atexit = False
+        self._notes = self._open_notes()
         self._in_bulk = _reads_in_bulk(dataset)
         self._batch: Sequence[Any] = ()
         self.begin_epoch()
         self.install()
+
+    def _open_notes(self) -> int:
+        notes = open_to_append(self._heartbeats.notes_path)
+        weakref.finalize(self, os.close, notes).atexit = False
+        return notes
 
     def install(self) -> None:
         _DatasetKind.create_fetcher = self._traced_fetcher  # type: ignore[method-assign]

@@ -7,12 +7,17 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, ClassVar
 
-from torch.utils.data import BatchSampler
-
 from autotune.core.errors import UsageError
 from autotune.frameworks import torchdata
 from autotune.inside import batches
-from autotune.inside.hooks.settings import TorchLoader, apply_settings, length_of, settings_of
+from autotune.inside.hooks.settings import (
+    Iterate,
+    TorchLoader,
+    apply_settings,
+    length_of,
+    only_groups_indices,
+    settings_of,
+)
 from autotune.inside.hooks.tracer import Tracer, WorkerStart
 from autotune.inside.loader.trial_tracer import TrialTracer
 from autotune.inside.loader.workers import Workers
@@ -20,13 +25,7 @@ from autotune.wire.heartbeat import HeartbeatFile, Mode, Phase
 from autotune.wire.requests import Order
 from autotune.wire.settings import Settings
 
-Iterate = Callable[[TorchLoader], Iterator[Any]]
 END = object()  # what a read gives past the end of a stream
-
-
-def only_groups_indices(batch_sampler: Any) -> bool:
-    """Whether its batch size can be changed. A subclass may have its own idea of a batch."""
-    return type(batch_sampler) is BatchSampler or torchdata.is_plain_batch_sampler(batch_sampler)
 
 
 def unstarted_copy(loader: TorchLoader) -> TorchLoader:

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from autotune.inside.hooks.settings import TorchLoader, length_of
-from autotune.inside.loader.base import only_groups_indices, unstarted_copy
+from autotune.inside.hooks.settings import TorchLoader, length_of, only_groups_indices
+from autotune.inside.loader.base import unstarted_copy
 from autotune.inside.loader.order import nested_samplers
 
 _MAX_COUNTED = 3_000_000

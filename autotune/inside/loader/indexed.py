@@ -9,7 +9,7 @@ import numpy as np
 from torch import distributed
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
-from autotune.inside.driver.ranks import is_distributed
+from autotune.inside.hooks.other_work import is_distributed
 from autotune.inside.hooks.settings import TorchLoader, length_of
 from autotune.inside.hooks.tracer import Tracer
 from autotune.inside.loader.base import Loader, empty_dataset

@@ -6,16 +6,11 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
+from autotune.inside.hooks.channels import with_workers
 from autotune.inside.hooks.worker_deaths import deaths
 from autotune.wire.heartbeat import Heartbeat, HeartbeatFile, Phase
 
 _SETTLE_S = 0.012  # long enough for an idle worker to pick up a waiting request
-
-
-def with_workers(iterator: Any) -> Any:
-    """Return the iterator of torch's that has the workers, or None. PyG wraps it once more."""
-    parts = (iterator, *getattr(iterator, "__dict__", {}).values())
-    return next((one for one in parts if hasattr(one, "_workers")), None)
 
 
 def _join(reference: Callable[[], Any], trainer: Heartbeat, timeout: float | None = None) -> None:

@@ -5,8 +5,8 @@ from typing import NoReturn
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from autotune.inside.hooks.settings import TorchLoader
-from autotune.inside.loader.base import Iterate, Loader
+from autotune.inside.hooks.settings import Iterate, TorchLoader
+from autotune.inside.loader.base import Loader
 from autotune.inside.loader.endless import keep_generators_open, never_ends, with_one_round
 from autotune.inside.loader.indexed import IndexedLoader
 from autotune.inside.loader.stream import StreamLoader

@@ -20,6 +20,7 @@ class Family:
     is_trained_on: bool = False
     is_in_step: bool = False  # it has delivered between two backward passes
     starts: int = 0
+    batches: int = 0
 
 
 class Pace:
@@ -49,6 +50,7 @@ class Pace:
 
     def add_batch(self, family: Family, batch: Any, started_ns: int) -> None:
         self._latest, family.is_in_step = family, self.has_stepped
+        family.batches += 1
         if family is not self._training:
             self._left_at_ns *= family.is_trained_on or family.use.trains
             return
@@ -67,7 +69,8 @@ class Pace:
         if family is None:
             return None
         if not self.has_stepped:  # earlier passes were for such things as statistics
-            self.has_stepped, self._counters.epoch = True, 1
+            self.has_stepped = self._counters.has_stepped = True
+            self._counters.epoch = 1
         is_proven = family is self._stepped_on and not family.is_trained_on
         self._stepped_on, self._has_advanced = family, True
         if not is_proven:

@@ -5,9 +5,11 @@ The watcher turns a hang into a death. All workers go, since a dead one may hold
 
 import contextlib
 import copy
+import os
 import threading
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import wait
+from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from torch.utils.data._utils import signal_handling
 from torch.utils.data._utils.worker import _ResumeIteration
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter as WorkersIterator
 
+from autotune.inside.hooks.identity import ByIdentity
 from autotune.inside.hooks.patches import around
 from autotune.inside.hooks.settings import TorchLoader
 from autotune.inside.real_run.trainer import Channel
@@ -29,7 +32,10 @@ _WORKERS_FIELDS = (
     *("_workers", "_index_queues", "_worker_result_queue", "_data_queue", "_workers_done_event"),
     *("_pin_memory_thread", "_pin_memory_thread_done_event"),
 )
+_PLAIN = (int, float, str, type(None), BaseContext)
 _local = threading.local()
+recoveries = ByIdentity["Recovery"]()  # by iterator
+_asked = ByIdentity[dict[int, Any]]()  # each iterator's indices, by batch
 
 
 class _WorkerLost(BaseException):
@@ -39,6 +45,7 @@ class _WorkerLost(BaseException):
 def install() -> None:
     around(WorkersIterator, "_next_index", _remember_index)
     around(WorkersIterator, "_get_data", _get_data)
+    around(WorkersIterator, "_shutdown_workers", _shut_down)
     around(signal_handling, "_set_worker_pids", _set_worker_pids)
     around(signal_handling, "_error_if_any_worker_fails", _on_child_exit)
 
@@ -76,7 +83,9 @@ def _has_lost_one(iterator: Any) -> bool:
 
 
 def _remember_index(own: Callable[[Any], Any], iterator: Any) -> Any:
-    indices, asked = own(iterator), vars(iterator).setdefault("_dltune_asked", {})
+    indices = own(iterator)
+    if (asked := _asked.get(iterator)) is None:
+        _asked[iterator] = asked = {}
     if len(asked) > len(iterator._task_info) + _SPARE_INDICES:
         for number in asked.keys() - iterator._task_info.keys():
             del asked[number]
@@ -85,20 +94,29 @@ def _remember_index(own: Callable[[Any], Any], iterator: Any) -> Any:
 
 
 def _get_data(own: Callable[[Any], Any], iterator: Any) -> Any:
-    recovery: Recovery | None = vars(iterator).get("_dltune_recovery")
+    recovery = recoveries.get(iterator)
     return recovery.get_data(own, iterator) if recovery else own(iterator)
 
 
+def _shut_down(own: Callable[[Any], None], iterator: Any) -> None:
+    """Torch would wait for a lock that a dead worker holds, and leave a stopped one."""
+    recovery = recoveries.pop(iterator)
+    if not recovery or recovery.pid != os.getpid():
+        own(iterator)
+        return
+    if not _has_lost_one(iterator):
+        own(iterator)
+    recovery.discard_workers(iterator)
+
+
 class Recovery:
-    """``loader`` is copied with the ``worker_init_fn`` that its workers were given."""
+    """It keeps none of the user's objects, any of which may hold the iterator."""
 
     _replacements = 0  # in this process
 
     def __init__(self, loader: TorchLoader, channel: Channel) -> None:
-        self._channel, self._twin = channel, copy.copy(loader)
-        # New workers must draw no index, and no random number of the script's.
-        order = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        vars(self._twin).update({order: [], "generator": torch.Generator(), "_iterator": None})
+        self._channel, self.pid = channel, channel.pid
+        self._fields = {k: v for k, v in vars(loader).items() if isinstance(v, _PLAIN)}
         self._failed: set[tuple[int, int]] = set()  # by pass and batch
         self._without_a_batch = self.passes = 0
         channel.told.can_recover = True
@@ -130,7 +148,8 @@ class Recovery:
     def _replace_workers(self, iterator: Any) -> None:
         channel, tasks = self._channel, sorted(iterator._task_info.items())
         owed = {number: task[0] for number, task in tasks if len(task) == 1}
-        reason = self._why_not(channel.note_deaths(), owed, iterator._dltune_asked)
+        asked = _asked.get(iterator) or {}
+        reason = self._why_not(channel.note_deaths(), owed, asked)
         if reason:
             channel.trainer.note(GaveUp(reason))
             self.discard_workers(iterator)
@@ -140,7 +159,7 @@ class Recovery:
         for queue in iterator._index_queues if not iterator._send_idx else ():
             queue.put(_ResumeIteration(None))  # torch is waiting for them to begin an epoch
         for number, worker in owed.items():
-            iterator._index_queues[worker].put((number, iterator._dltune_asked[number]))
+            iterator._index_queues[worker].put((number, asked[number]))
         epoch = channel.trainer.counters.epoch
         channel.trainer.note(Replaced(len(iterator._workers), len(owed), epoch))
 
@@ -177,10 +196,22 @@ class Recovery:
         if not iterator._shutdown:
             _forget(iterator)
 
+    def _twin(self, iterator: Any) -> TorchLoader:
+        """Return a loader whose workers draw no index, and no random number of the script's."""
+        twin: TorchLoader = object.__new__(DataLoader)
+        vars(twin).update(
+            self._fields,
+            dataset=iterator._dataset,
+            collate_fn=iterator._collate_fn,
+            worker_init_fn=iterator._worker_init_fn,
+            sampler=[],
+            batch_sampler=[] if iterator._auto_collation else None,
+            generator=torch.Generator().manual_seed(iterator._base_seed + Recovery._replacements),
+        )
+        return twin
+
     def _start_workers(self, iterator: Any) -> None:
-        twin, channel = self._twin, self._channel
-        assert twin.generator is not None
-        twin.generator.manual_seed(iterator._base_seed + Recovery._replacements)
+        twin, channel = self._twin(iterator), self._channel
         channel.expect_workers(twin.num_workers)
         with starting():
             fresh = WorkersIterator(twin)
@@ -190,12 +221,6 @@ class Recovery:
         iterator._workers_status = fresh._workers_status
         iterator._shutdown, iterator._worker_pids_set = False, True
         channel.adopt(iterator._workers)
-
-    def shut_down(self, own: Callable[[Any], None], iterator: Any) -> None:
-        """Torch would wait for a lock that a dead worker holds, and leave a stopped one."""
-        if not _has_lost_one(iterator):
-            own(iterator)
-        self.discard_workers(iterator)
 
 
 def _forget(iterator: Any) -> None:

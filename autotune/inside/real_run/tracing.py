@@ -1,33 +1,52 @@
 """Tracing reads in a real run, where nothing about them may change."""
 
 import contextlib
+import functools
 import os
 import traceback
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.queues import Queue
-from pathlib import Path
 from typing import Any
 
 from torch.utils.data import _DatasetKind, get_worker_info
+from torch.utils.data._utils.fetch import _IterableDatasetFetcher, _MapDatasetFetcher
 
 from autotune.inside.hooks.heartbeat import start_heartbeat
+from autotune.inside.hooks.identity import ByIdentity
 from autotune.inside.hooks.patches import around
 from autotune.inside.hooks.tracer import TracedMap, Tracer
+from autotune.wire.appending import open_to_append
 from autotune.wire.heartbeat import NO_INDEX, HeartbeatFile, Phase
-from autotune.wire.real_run import Unsent
+from autotune.wire.real_run import ChannelFiles, Unsent
 
 _MAX_NOTES_BYTES = 4 << 20  # a script may survive an error in every batch
+
+
+_open_once = functools.cache(open_to_append)
 
 
 class GuestTracer(Tracer):
     """Torch's fetcher stays its own, since a StatefulDataLoader saves its state from that."""
 
+    is_on = True  # in a trainer, only while it has a channel
+
+    def _open_notes(self) -> int:
+        return _open_once(self._heartbeats.notes_path)
+
     def install(self) -> None:
-        if self._worker is not None:
+        _patch_fetchers()
+        if self._worker is None:
+            self._dataset, self.is_on = None, False  # the dataset may hold the iterator
+        else:
             around(_DatasetKind, "create_fetcher", self._create_fetcher)
             around(Queue, "_on_queue_feeder_error", self._note_unsent)
+
+    def show_on(self, heartbeats: HeartbeatFile) -> None:
+        if heartbeats is not self._heartbeats:
+            self._heartbeats, self._heartbeat = heartbeats, heartbeats.of(None)
+            self._notes = self._open_notes()
+        self.is_on = True
 
     def _create_fetcher(self, own: Callable[..., Any], kind: Any, dataset: Any, *rest: Any) -> Any:
         if dataset is not self._dataset:
@@ -40,26 +59,24 @@ class GuestTracer(Tracer):
 
     def trace(self, fetcher: Any) -> Any:
         self.begin_epoch()
-        reference, collate_fn = weakref.ref(fetcher), fetcher.collate_fn
-        name = "dataset_iter" if hasattr(fetcher, "dataset_iter") else "dataset"
-
-        def fetch(indices: Any) -> Any:
-            own: Any = reference()
-            source = getattr(own, name)
-            setattr(own, name, TracedMap(self) if name == "dataset" else _Stream(self, source))
-            phase = self._resting
-            try:
-                return type(own).fetch(own, indices)
-            except SystemExit:
-                phase = Phase.READING  # so that the exit shows as a death at this sample
-                raise
-            finally:
-                setattr(own, name, source)
-                self._heartbeat.phase = phase
-
-        fetcher.fetch = fetch
-        fetcher.collate_fn = lambda samples: self.collate(collate_fn, samples)
+        _tracers[fetcher] = self
         return fetcher
+
+    def fetch(self, own: Callable[[Any, Any], Any], fetcher: Any, indices: Any) -> Any:
+        """Stand in for the fetcher's source and its collate function, for this batch only."""
+        name = "dataset_iter" if hasattr(fetcher, "dataset_iter") else "dataset"
+        source, collate_fn, phase = getattr(fetcher, name), fetcher.collate_fn, self._resting
+        kept, self._dataset = self._dataset, fetcher.dataset
+        setattr(fetcher, name, TracedMap(self) if name == "dataset" else _Stream(self, source))
+        fetcher.collate_fn = functools.partial(self.collate, collate_fn)
+        try:
+            return own(fetcher, indices)
+        except SystemExit:
+            phase = Phase.READING  # so that the exit shows as a death at this sample
+            raise
+        finally:
+            setattr(fetcher, name, source)
+            fetcher.collate_fn, self._dataset, self._heartbeat.phase = collate_fn, kept, phase
 
     def next_of(self, stream: Iterator[Any]) -> Any:
         self._heartbeat.phase = Phase.READING
@@ -84,6 +101,23 @@ class GuestTracer(Tracer):
                 super()._note(note)
 
 
+_tracers = ByIdentity[GuestTracer]()  # by fetcher
+
+
+@functools.cache
+def _patch_fetchers() -> None:
+    def fetch(own: Callable[[Any, Any], Any], fetcher: Any, indices: Any) -> Any:
+        tracer = _tracers.get(fetcher)
+        return (
+            tracer.fetch(own, fetcher, indices)
+            if tracer and tracer.is_on
+            else own(fetcher, indices)
+        )
+
+    for kind in (_MapDatasetFetcher, _IterableDatasetFetcher):
+        around(kind, "fetch", fetch)
+
+
 @dataclass
 class _Stream:
     tracer: GuestTracer
@@ -97,15 +131,14 @@ class _Stream:
 class GuestStart:
     """A ``worker_init_fn``. It names its files, so that unpickling it cannot fail."""
 
-    folder: Path
-    rank: int
-    name: str
+    files: ChannelFiles
+    channel: int
     own_init: Callable[[int], None] | None
 
     def __call__(self, worker: int) -> None:
         heartbeat = None
         with contextlib.suppress(Exception):
-            heartbeats = HeartbeatFile(self.folder, self.rank, name=self.name)
+            heartbeats = self.files.channel(self.channel)
             heartbeats.of(worker).phase = Phase.IDLE
             start_heartbeat(heartbeats, worker, is_guest=True).phase = Phase.IDLE
             GuestTracer(heartbeats, worker, getattr(get_worker_info(), "dataset", None))

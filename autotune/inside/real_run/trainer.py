@@ -1,4 +1,4 @@
-"""A training process's heartbeats: its own, and a channel for each of its live iterators."""
+"""A training process's heartbeats: its own, and a channel for each set of workers."""
 
 import atexit
 import contextlib
@@ -6,14 +6,17 @@ import multiprocessing.util
 import os
 import pickle
 import signal
+import threading
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from torch import distributed
 
-from autotune.inside.driver.ranks import is_distributed
+from autotune.inside.hooks.channels import Lender, Loan
 from autotune.inside.hooks.heartbeat import start_heartbeat
+from autotune.inside.hooks.other_work import is_distributed
 from autotune.inside.real_run.pace import Family, Pace
 from autotune.wire.appending import append
 from autotune.wire.heartbeat import NO_INDEX, HeartbeatFile, Phase, ProcessState
@@ -26,35 +29,46 @@ class Trainer:
         rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         if is_distributed():
             rank, ranks = distributed.get_rank(), distributed.get_world_size()
-        self._files = files = TrainerFiles(folder, max(0, rank), self.pid)
+        self.files = files = TrainerFiles(folder, max(0, rank), self.pid)
         self.counters, self.pace = files.counters, Pace(files.counters)
         self.counters.ranks = ranks
         self.heartbeat = start_heartbeat(files.main, None, is_guest=True)
         self.heartbeat.phase = Phase.BETWEEN
-        self._free: list[HeartbeatFile] = []
+        self.numbers: dict[HeartbeatFile, int] = {}
+        self.lock = threading.RLock()
+        self.lender = Lender(self._add_channel)
+        self._resting: list[Channel] = []
         self._lent: weakref.WeakSet[Channel] = weakref.WeakSet()
         # Both run before multiprocessing ends the workers. A rank that it started has no atexit.
         atexit.register(self._end)
         multiprocessing.util.Finalize(None, self._end, exitpriority=100)
 
+    def _add_channel(self) -> HeartbeatFile:
+        heartbeats = self.files.channels.channel(self.counters.channels)
+        self.numbers[heartbeats] = self.counters.channels
+        self.counters.channels += 1
+        return heartbeats
+
     def lend(self, family: Family) -> "Channel":
-        if self._free:
-            heartbeats = self._free.pop()
-        else:
-            heartbeats = self._files.channel(self.counters.channels)
-            self.counters.channels += 1
-        self._lent.add(channel := Channel(self, heartbeats, family))
-        weakref.finalize(channel, self._take_back, heartbeats).atexit = False
+        with self.lock:
+            self._lent.add(channel := Channel(self, family))
         return channel
 
-    def _take_back(self, heartbeats: HeartbeatFile) -> None:
-        if os.getpid() == self.pid:
-            heartbeats.expect_workers(0)
-            self._free.append(heartbeats)
+    def borrow(self, family: Family) -> "Channel":
+        """Loaders without workers share channels, since each needs one only while it reads."""
+        try:
+            channel = self._resting.pop()
+        except IndexError:
+            return self.lend(family)
+        channel.show(family)
+        return channel
+
+    def put_back(self, channel: "Channel") -> None:
+        self._resting.append(channel)
 
     def note(self, note: object) -> None:
         with contextlib.suppress(OSError):
-            append(self._files.main.notes_path, pickle.dumps(note))
+            append(self.files.main.notes_path, pickle.dumps(note))
 
     def _end(self) -> None:
         if os.getpid() == self.pid:
@@ -63,15 +77,25 @@ class Trainer:
             self.counters.has_ended = True
 
 
-class Channel:
+class Channel(Loan):
     """The heartbeats of one iterator: whether it is being waited for, and its workers'."""
 
-    def __init__(self, trainer: Trainer, heartbeats: HeartbeatFile, family: Family) -> None:
-        self.trainer, self.heartbeats, self.family = trainer, heartbeats, family
+    def __init__(self, trainer: Trainer, family: Family) -> None:
+        super().__init__(trainer.lender, trainer.lender.spare())
+        self.trainer, heartbeats = trainer, self.heartbeats
         self.heartbeat, self.told = heartbeats.of(None), heartbeats.instructions
-        self.heartbeat.pid, self.heartbeat.index = trainer.pid, NO_INDEX
-        self.told.loader, self.told.is_closing, self.told.can_recover = family.number, False, False
+        self.heartbeat.pid, self.told.can_recover = trainer.pid, False
         self._workers: dict[int, Any] = {}  # by number, until their death is noted
+        self.show(family)
+
+    def show(self, family: Family) -> None:
+        self.family, self.told.loader = family, family.number
+        self.heartbeat.index, self.heartbeat.batches = NO_INDEX, family.batches
+
+    def shut_down(self, own: Callable[[Any], None], iterator: Any) -> None:
+        if not self.told.can_recover:  # otherwise a death has done no harm: no batch is wanted
+            self.note_deaths()
+        super().shut_down(own, iterator)
 
     def expect_workers(self, count: int) -> None:
         self.family.starts += 1

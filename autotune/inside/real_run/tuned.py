@@ -1,126 +1,129 @@
-"""Recognising the tuned loader as it is built, and giving it the file's settings."""
+"""Giving the file's settings to the loader that is recognised, and reading them back."""
 
-import re
-from dataclasses import dataclass, replace
+import io
+import random
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
 
+import numpy as np
 import torch
+from torch.utils.data import IterableDataset
 
-from autotune.inside.hooks.marks import Places, Site, draws, rebuilt_from, site_of
-from autotune.inside.hooks.settings import TorchLoader, apply_settings, settings_of
-from autotune.inside.loader.base import only_groups_indices
-from autotune.wire.frames import is_at, source_line
-from autotune.wire.real_run import Applied, NotApplied, RunPlan
+from autotune.inside.hooks.follower import Followed, Match
+from autotune.inside.hooks.other_work import is_a_trainers_helper
+from autotune.inside.hooks.recogniser import Recogniser
+from autotune.inside.hooks.settings import TorchLoader, apply_settings, current_settings
+from autotune.wire.applying import Candidate, Why, decide
+from autotune.wire.real_run import Applied, RunPlan
 from autotune.wire.settings import Settings
 
-_EVALUATION = re.compile(
-    r"(?<![a-z])(val|valid|validat\w+|eval\w*|test|dev|predict)(?![a-z])", re.I
-)
-
-
-@dataclass
-class Role:
-    """What is known of a loader. A framework's copies of it share this."""
-
-    site: Site
-    own: Settings  # as the script built it
-    is_late: bool  # built once the training had begun
-    is_tuned: bool = False
-
-    @property
-    def is_for_evaluation(self) -> bool:
-        """Whether the variable or the function that it comes from is named so."""
-        for call in self.site.calls:
-            variable = re.match(r"([\w.]+) *=", source_line(call))
-            if _EVALUATION.search(f"{call.function} {variable[1] if variable else ''}"):
-                return True
-        return False
-
-
-def role_of(loader: TorchLoader | None) -> Role | None:
-    return getattr(loader, "_dltune_role", None)
-
-
-def current_settings(loader: TorchLoader) -> Settings:
-    return settings_of(loader, only_groups_indices(loader.batch_sampler))
+_BATCHING = {"batch_size", "drop_last"}
+_SHARED_BY_FORK = (io.IOBase, Iterator, random.Random, np.random.Generator, np.random.RandomState)
+_HANDLE_NAMES = ("File", "Connection", "Cursor", "socket", "ZipFile", "TarFile", "Environment")
+_MAX_DEPTH, _MAX_PARTS = 4, 8
 
 
 class TunedLoader:
     def __init__(self, plan: RunPlan) -> None:
-        self._plan, self._places = plan, Places()
-        self._first: tuple[Site, int, int | None] | None = None  # and its dataset's id, and length
-        self._candidates = 0  # loaders that could be the training loader
-        self._is_used = False
+        self._wishes, self._recogniser = plan.wishes, Recogniser(plan.sought, _restore)
 
-    def built(self, loader: TorchLoader, is_late: bool) -> None:
-        if not (role := role_of(rebuilt_from(loader))):
-            role = Role(site_of(loader), current_settings(loader), is_late)
-            self._candidates += not role.is_for_evaluation
-            role.is_tuned = bool(self._plan.dataloader) and self._recognises(loader, role)
-        vars(loader)["_dltune_role"] = role
-        self._apply(loader, role)
+    def built(self, loader: TorchLoader, state: Followed) -> None:
+        """Apply them now, so that ``len(loader)`` is right from the start."""
+        if self._wishes.settings:
+            self._recogniser.built(loader, state, may_guess=not is_a_trainers_helper())
+        if state.match is not Match.NO:
+            self._apply(loader, state, is_new=True)
 
-    def _recognises(self, loader: TorchLoader, role: Role) -> bool:
-        site, plan = role.site, self._plan
-        if self._first:  # the script may build it again, but the same lines may build others too
-            first, dataset, length = self._first
-            is_again = self._is_used or id(loader.dataset) == dataset
-            is_again |= not plan.mark and site.calls != first.calls
-            is_alike = replace(site, calls=first.calls) == first and draws(loader) == length
-            return is_again and is_alike and (site == first or not role.is_for_evaluation)
-        if plan.mark:
-            return site.fits(plan.mark) and self._places.of(loader, None) == plan.mark.place
-        if plan.location:
-            return is_at(site.location, plan.location) and not role.is_for_evaluation
-        return site.shuffles and not role.is_for_evaluation
-
-    def used(self, loader: TorchLoader) -> None:
-        """Call this before its length is taken, or it is iterated."""
-        if not (role := role_of(loader)):
-            return
-        plan = self._plan
-        is_open = plan.dataloader and not (self._first or plan.mark or plan.location)
-        if is_open and self._candidates == 1 and torch.is_grad_enabled():
-            role.is_tuned = not role.is_for_evaluation  # it does not shuffle, but it is alone
-        self._apply(loader, role)
-
-    def _wanted(self, own: Settings) -> Settings:
-        wanted = own.but(**self._plan.dataloader)
-        is_fixed = self._plan.lacks_accumulation or not own.batch_size
-        return wanted.but(batch_size=own.batch_size) if is_fixed else wanted
-
-    def _apply(self, loader: TorchLoader, role: Role) -> None:
-        if not role.is_tuned or vars(loader).get("_dltune_is_set"):
-            return
-        vars(loader)["_dltune_is_set"] = True
-        self._first = self._first or (role.site, id(loader.dataset), draws(loader))
-        now = current_settings(loader)
-        wanted = self._wanted(now)
-        # A copy with another size than the script gave has derived it from the tuned one.
-        if now.batch_size != role.own.batch_size:
-            wanted = wanted.but(batch_size=now.batch_size)
-        apply_settings(loader, wanted, bool(now.batch_size))
-        if not wanted.num_workers:
+    def first_used(self, loader: TorchLoader, state: Followed) -> Applied | None:
+        """Return what the tuned loader really has."""
+        if self._wishes.settings:
+            self._recogniser.iterated(state, may_guess=not is_a_trainers_helper())
+        if state.match is Match.NO:
+            return None
+        reasons = self._apply(loader, state, is_new=False)
+        if not loader.num_workers:
             loader.timeout = 0  # which torch refuses without workers
-
-    def read_back(self, loader: TorchLoader, role: Role) -> list[Applied | NotApplied]:
-        """Say, at the tuned loader's first pass, what it really has."""
-        if self._is_used or not role.is_tuned:
-            return []
-        self._is_used, plan, location = True, self._plan, role.site.location
         after = current_settings(loader)
-        after = after.but(batch_size=after.batch_size or self._wanted(role.own).batch_size)
-        after = after.but(pin_memory=after.pin_memory and torch.accelerator.is_available())
-        stated = role.own.but(**plan.dataloader)
-        missed = [n for n in plan.dataloader if getattr(stated, n) != getattr(after, n)]
-        is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
-        applied = Applied(location, role.own, after, is_stream, not (plan.mark or plan.location))
-        return [applied, *(NotApplied(location, name, self._why(name, role)) for name in missed)]
+        if state.given and not after.batch_size:  # a framework has wrapped its batch sampler
+            after = after.but(batch_size=state.given.batch_size, drop_last=state.given.drop_last)
+        if after.pin_memory and not torch.accelerator.is_available():
+            after, reasons = (
+                after.but(pin_memory=False),
+                reasons | {"pin_memory": Why.NO_ACCELERATOR},
+            )
+        differing = (n for n, value in self._wishes.settings.items() if getattr(after, n) != value)
+        return Applied(
+            state.site.location,
+            state.site.dataset,
+            state.own,
+            after,
+            {name: reasons.get(name, Why.OVERRIDDEN) for name in differing},
+            is_stream=isinstance(loader.dataset, IterableDataset),
+            is_guessed=state.match is Match.GUESSED,
+        )
 
-    def _why(self, name: str, role: Role) -> str:
-        if name in ("batch_size", "drop_last") and not role.own.batch_size:
-            return "this loader forms its own batches"
-        if name == "batch_size" and self._plan.lacks_accumulation:
-            return "it goes with gradient accumulation, which only the script can do"
-        if name == "pin_memory" and not torch.accelerator.is_available():
-            return "there is no accelerator to pin memory for"
-        return "the script or its framework changed it afterwards"
+    def _apply(self, loader: TorchLoader, state: Followed, is_new: bool) -> dict[str, Why]:
+        """The script or its framework may have changed the loader since it was last given them."""
+        now = current_settings(loader)
+        edits = _differences(state.given or state.own, now)
+        # A framework's copy may go back to the script's own arguments. Other batches are derived.
+        is_back = is_new and now.batch_size == state.own.batch_size
+        keeps_batches = bool(edits.keys() & _BATCHING) and not is_back
+        state.own = state.own.but(**{n: edits[n] for n in edits.keys() - _BATCHING})
+        wanted, reasons = decide(self._wishes, _candidate(loader, state))
+        state.given = wanted
+        if keeps_batches:
+            wanted = wanted.but(batch_size=now.batch_size, drop_last=now.drop_last)
+        apply_settings(loader, wanted, bool(now.batch_size))
+        return reasons
+
+
+def _restore(loader: TorchLoader, state: Followed) -> None:
+    apply_settings(loader, state.own, bool(current_settings(loader).batch_size))
+    state.given = None
+
+
+def _differences(before: Settings, after: Settings) -> dict[str, Any]:
+    return {name: value for name, value in asdict(after).items() if value != getattr(before, name)}
+
+
+def _candidate(loader: TorchLoader, state: Followed) -> Candidate:
+    is_sure = state.match is Match.SURE
+    return Candidate(
+        state.own,
+        is_sure,
+        reads_depend_on_workers=isinstance(loader.dataset, IterableDataset),
+        reads_depend_on_process=not is_sure and _is_bound_to_a_process(loader, state.own),
+        edited=tuple(_differences(state.built, state.own)),
+        is_resumed=_is_resumed_with_own_workers(loader, state),
+    )
+
+
+def _is_bound_to_a_process(loader: TorchLoader, own: Settings) -> bool:
+    """Whether reads need a worker's set-up, or use something that forked workers would share."""
+    if own.num_workers:
+        return loader.worker_init_fn is not None
+    return any(_holds_state(one, _MAX_DEPTH) for one in (loader.dataset, loader.collate_fn))
+
+
+def _holds_state(value: Any, depth: int) -> bool:
+    """Look for open files, connections and random generators, through wrappers and transforms."""
+    kind = type(value)
+    if issubclass(kind, (*_SHARED_BY_FORK, torch.Generator)) or kind.__name__ in _HANDLE_NAMES:
+        return True
+    if kind in (list, tuple):
+        parts = list(value[:_MAX_PARTS])
+    elif hasattr(kind, "__getitem__") or callable(value):
+        parts = list(getattr(value, "__dict__", {}).values())
+    else:
+        return False
+    return depth > 0 and any(_holds_state(one, depth - 1) for one in parts)
+
+
+def _is_resumed_with_own_workers(loader: TorchLoader, state: Followed) -> bool:
+    """A StatefulDataLoader refuses a state that was saved with another number of workers."""
+    if not ((saved := vars(loader).get("next_iter_state")) and state.given):
+        return False
+    workers = len(saved.get("_snapshot", {}).get("_worker_snapshots", ()))
+    return workers == state.own.num_workers != state.given.num_workers

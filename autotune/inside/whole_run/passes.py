@@ -1,7 +1,6 @@
 """One pass over a script's own loader: shortened, with its workers on a channel of their own."""
 
 import contextlib
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -11,12 +10,12 @@ from torch.utils.data import IterableDataset
 
 from autotune.inside import batches
 from autotune.inside.driver.script_batches import ScriptBatches
-from autotune.inside.hooks.patches import around
-from autotune.inside.hooks.settings import TorchLoader, length_of
+from autotune.inside.hooks.channels import Lender, Loan, loans, with_workers
+from autotune.inside.hooks.settings import Iterate, TorchLoader, length_of
 from autotune.inside.hooks.tracer import WorkerStart
-from autotune.inside.loader.base import END, Iterate
+from autotune.inside.loader.base import END
 from autotune.inside.loader.trial_tracer import TrialTracer
-from autotune.inside.loader.workers import Workers, with_workers
+from autotune.inside.loader.workers import Workers
 from autotune.wire.heartbeat import HeartbeatFile, Phase
 
 # Chooses a pass's batches from those of the loader's own sampler.
@@ -41,37 +40,14 @@ class _ChosenBatches:
             yield batch
 
 
-class Channels:
-    """Lends a channel to each set of workers, and takes it back when torch shuts them down."""
-
+class Channels(Lender):
     def __init__(self, heartbeats: HeartbeatFile) -> None:
-        self.main, self._pid = heartbeats, os.getpid()
-        self._lent: list[HeartbeatFile] = []
-        self._watched_kinds: set[type] = set()
+        super().__init__(self._add)
+        self.main = heartbeats
 
-    def free(self) -> HeartbeatFile:
-        if len(self._lent) == self.main.instructions.channels:
-            self.main.instructions.channels += 1
-        return next(one for one in self.main.channels() if one not in self._lent)
-
-    def lend(self, channel: HeartbeatFile, iterator: Any) -> None:
-        self._lent.append(channel)
-        iterator._dltune_channel = channel
-        if type(iterator) not in self._watched_kinds:
-            self._watched_kinds.add(type(iterator))
-            around(type(iterator), "_shutdown_workers", self._shut_down)
-
-    def _shut_down(self, own: Callable[[Any], None], iterator: Any) -> None:
-        channel = vars(iterator).pop("_dltune_channel", None)
-        if channel is None or os.getpid() != self._pid:
-            return own(iterator)
-        channel.instructions.is_closing = True
-        try:
-            return own(iterator)
-        finally:
-            channel.expect_workers(0)
-            channel.instructions.is_closing = False
-            self._lent.remove(channel)
+    def _add(self) -> HeartbeatFile:
+        self.main.instructions.channels += 1
+        return self.main.channels()[-1]
 
 
 class Pass(ScriptBatches):
@@ -84,7 +60,7 @@ class Pass(ScriptBatches):
     def start(self, own: Iterate, channels: Channels, starts: int, choose: Choose) -> None:
         loader, self._channels, self._main = self.loader, channels, channels.main
         live = with_workers(getattr(loader, "_iterator", None))  # persistent workers
-        self._channel: HeartbeatFile = getattr(live, "_dltune_channel", None) or channels.free()
+        self._channel = loan.heartbeats if (loan := loans.get(live)) else channels.spare()
         self._channel.instructions.loader = self._main.instructions.loader = self.number
         self._channel.instructions.starts = starts * (live is None)
         self._main.of(None).phase = Phase.WAITING
@@ -125,7 +101,7 @@ class Pass(ScriptBatches):
         self._channel.expect_workers(self.loader.num_workers)
         made = self.workers.adopt(own)
         if self.workers.processes:
-            self._channels.lend(self._channel, self.workers.iterator)
+            Loan(self._channels, self._channel).follow(self.workers.iterator)
         else:  # it may load in threads
             self._channel.expect_workers(0)
         return made

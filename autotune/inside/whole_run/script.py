@@ -19,21 +19,29 @@ from autotune.core.job import Job
 from autotune.inside.driver import culprits, trainers
 from autotune.inside.driver.finiteness import LossWatch
 from autotune.inside.driver.script_link import ScriptLink
+from autotune.inside.hooks.follower import Followed, Match, follower
 from autotune.inside.hooks.large_opens import announce_large_opens
+from autotune.inside.hooks.other_work import announce_trainer, is_other_program
 from autotune.inside.hooks.patches import install_hooks
-from autotune.inside.hooks.settings import TorchLoader, apply_settings, length_of
+from autotune.inside.hooks.recogniser import Recogniser
+from autotune.inside.hooks.settings import (
+    Iterate,
+    TorchLoader,
+    apply_settings,
+    length_of,
+    only_groups_indices,
+)
 from autotune.inside.hooks.worker_deaths import deaths
 from autotune.inside.link import Link
-from autotune.inside.loader.base import Iterate, only_groups_indices
 from autotune.inside.loader.endless import keep_generators_open, repeated_batches
 from autotune.inside.whole_run.epoch_counter import EpochCounter
 from autotune.inside.whole_run.passes import Channels, has_sampler, samples_in
 from autotune.inside.whole_run.progress import WARMING_STEPS, Progress
-from autotune.inside.whole_run.roles import Roles
 from autotune.inside.whole_run.survey import survey
 from autotune.inside.whole_run.tally import TalliedPass, Tally
 from autotune.wire.frames import describe
 from autotune.wire.heartbeat import Phase
+from autotune.wire.mark import Sought
 from autotune.wire.messages import LAUNCH_VARIABLE, Launch
 from autotune.wire.replies import RankError
 
@@ -45,19 +53,25 @@ def install() -> None:
     launch: Launch = pickle.loads(Path(os.environ[LAUNCH_VARIABLE]).read_bytes())
     announce_large_opens(launch.folder)
     trainers.build_without_uploads()
-    install_hooks(WholeRun(launch))
+    if not is_other_program():
+        install_hooks(WholeRun(launch))
 
 
 class WholeRun:
     def __init__(self, launch: Launch) -> None:
         assert launch.briefing.facts and launch.briefing.whole_run
         self._facts, self._plan = launch.briefing.facts, launch.briefing.whole_run
-        self._nodes, self._roles = Job(**launch.job).nnodes, Roles(self._facts)
+        self._nodes, self._recogniser = (
+            Job(**launch.job).nnodes,
+            Recogniser(Sought(self._facts.mark)),
+        )
         self._script = ScriptLink(launch, self._nodes, self._failure, self._ended)
-        self.built = self._roles.built
+        follower.start(self._on_new)
+        self.built = follower.built
+        self._read_datasets: set[int] = set()
         self._tallies: dict[str, Tally] = {}
         self._local = threading.local()
-        self._tuned_passes = 0
+        self._marked_passes = 0
         self._tuned_left: float = 0  # batches, in its current pass
         self._last_batch: tuple[Any, list[Any]] = (None, [])  # its dataset and indices
 
@@ -78,6 +92,11 @@ class WholeRun:
     def _has_stepped(self) -> bool:
         return _TUNED in self._tallies and self._progress.steps > 0
 
+    def _on_new(self, loader: TorchLoader, state: Followed) -> None:
+        state.given = None  # a framework's copy may have lost the settings
+        if not self._is_inside:
+            self._recogniser.built(loader, state, may_guess=False)
+
     def _connect(self) -> Link:
         is_new = self._script.link is None or self._script.link.pid != os.getpid()
         link = self._script.connect()
@@ -91,16 +110,15 @@ class WholeRun:
                 link.send(None)
         return link
 
-    def _role(self, loader: TorchLoader) -> tuple[str, bool]:
+    def _role(self, loader: TorchLoader, state: Followed) -> tuple[str, bool]:
         """Return its key, and whether it is trained on. The tuned loader gets its settings."""
-        if not self._roles.is_tuned(loader):
-            return self._roles.identity(loader).key, self._roles.is_also_trained_on(loader)
-        if not vars(loader).get("_dltune_is_set"):
-            settings = self._plan.settings
+        if state.match is Match.NO:
+            return state.key, state.key in self._facts.also_trained_on
+        if not state.given:
+            state.given = settings = self._plan.settings
             apply_settings(loader, settings, only_groups_indices(loader.batch_sampler))
             if (repeated := repeated_batches(loader)) and settings.batch_size:
                 vars(repeated).update(batch_size=settings.batch_size, drop_last=settings.drop_last)
-            vars(loader)["_dltune_is_set"] = True
         return _TUNED, True
 
     def _number(self, key: str) -> int:
@@ -124,8 +142,9 @@ class WholeRun:
     def length(self, own: Callable[..., int], loader: TorchLoader) -> int:
         if self._is_inside:
             return own(loader)
+        state = follower.of(loader)
         with self._inside():
-            key, trains = self._role(loader)
+            key, trains = self._role(loader, state)
             length = own(loader)
         return length if self._plan.keeps_length else self._limit(key, trains, length) or length
 
@@ -135,11 +154,13 @@ class WholeRun:
         self._connect()
         trainers.stop_uploads()
         keep_generators_open(loader)
+        state = follower.of(loader)
+        self._recogniser.iterated(state, may_guess=False)
         with self._inside():
-            key, trains = self._role(loader)
+            key, trains = self._role(loader, state)
             if key == _TUNED:
-                self._tuned_passes += 1
-                if self._tuned_passes <= self._facts.earlier_passes:
+                self._marked_passes += state.mark == self._facts.mark
+                if self._marked_passes <= self._facts.earlier_passes:
                     return own(loader)
                 self._progress.begin_pass()
                 self._stop_if_over()
@@ -161,9 +182,9 @@ class WholeRun:
         self._connect().heartbeat.phase = Phase.BETWEEN if self._has_stepped else Phase.STARTING
 
     def _tally(self, key: str, loader: TorchLoader, trains: bool) -> Tally:
-        self._roles.iterated(loader)
+        self._read_datasets.add(id(loader.dataset))
         if key not in self._tallies:
-            location = self._roles.identity(loader).location if key else self._facts.location
+            location = follower.of(loader).site.location if key else self._facts.location
             self._tallies[key] = Tally(self._number(key), location, loader, trains)
             self._progress.note_report()
         return self._tallies[key]
@@ -219,8 +240,10 @@ class WholeRun:
         link, self._script.is_past_backward = self._connect(), True
         link.heartbeats.instructions.loader = 0
         self._progress.add_step(self._facts.device)
-        if self._progress.steps == 1 and (limit := self._tallies[_TUNED].use.cut_to):
-            trainers.hasten(limit)
+        if self._progress.steps == 1:
+            announce_trainer(has_stepped=True)
+            if limit := self._tallies[_TUNED].use.cut_to:
+                trainers.hasten(limit)
         self._losses.add_loss(tensors)
         found = self._losses.verdict()
         # A GradScaler skips a step whose loss overflows, so a finite batch must ruin the weights.
@@ -235,14 +258,10 @@ class WholeRun:
         progress, plan = self._progress, self._plan
         if not progress.is_over():
             return
-        unreached = (
-            self._roles.unreached() if plan.survey_s and not progress.has_run_its_course else []
-        )
+        surveys = plan.survey_s and not progress.has_run_its_course
         with self._inside():
-            for loader in (
-                one for one in unreached if has_sampler(one) and not self._roles.is_tuned(one)
-            ):
-                tally = self._tally(self._roles.identity(loader).key, loader, trains=False)
+            for loader in self._unreached() if surveys else ():
+                tally = self._tally(follower.of(loader).key, loader, trains=False)
                 tally.update(batches=length_of(loader), is_unreached=True)
                 progress.note_report()
                 max_s = math.inf if plan.reads_others_whole else plan.survey_s
@@ -251,6 +270,12 @@ class WholeRun:
             self._script.end(progress.report())
         progress.reports = False  # go on, since the other nodes may need a step more to finish
         self._connect().send(progress.report())
+
+    def _unreached(self) -> list[TorchLoader]:
+        """Return a loader for each dataset that the script holds one for, and has not read."""
+        others = (one for one, state in follower.loaders.items() if state.match is Match.NO)
+        by_dataset = {id(one.dataset): one for one in others if has_sampler(one)}
+        return [one for key, one in by_dataset.items() if key not in self._read_datasets]
 
     def _ended(self) -> object:
         if not self._progress.reports:  # wait for the rank that does

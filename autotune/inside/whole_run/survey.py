@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import takewhile
 
-from autotune.inside.loader.base import Iterate
+from autotune.inside.hooks.settings import Iterate
 from autotune.inside.whole_run.passes import Channels, has_sampler, samples_in
 from autotune.inside.whole_run.tally import TalliedPass
 

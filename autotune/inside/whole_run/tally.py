@@ -10,9 +10,8 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from autotune.inside import batches
-from autotune.inside.hooks.settings import TorchLoader, settings_of
+from autotune.inside.hooks.settings import TorchLoader, current_settings
 from autotune.inside.loader import order
-from autotune.inside.loader.base import only_groups_indices
 from autotune.inside.whole_run.kept import KeptBatches
 from autotune.inside.whole_run.passes import Pass, samples_in
 from autotune.wire.frames import frames_of, user_location
@@ -26,7 +25,7 @@ _FEW_KEPT = 2  # batches: a loop and its prefetcher hold so many
 class Tally:
     def __init__(self, number: int, location: str, loader: TorchLoader, trains: bool) -> None:
         self.number, self.kept, self._starts = number, KeptBatches(), 0
-        settings = settings_of(loader, only_groups_indices(loader.batch_sampler))
+        settings = current_settings(loader)
         self.use = LoaderUse(
             location, settings, trains, not isinstance(loader.dataset, IterableDataset)
         )

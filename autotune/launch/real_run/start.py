@@ -18,7 +18,7 @@ from autotune.launch.real_run import signals
 from autotune.launch.real_run.watched import ENDING, STOPPING, WatchedCommand, remove_shm_files
 from autotune.launch.startup_hook import hook_variables
 from autotune.launch.system import system
-from autotune.wire.real_run import RUN_VARIABLE, RunPlan
+from autotune.wire.real_run import RUN_VARIABLE, TRAINER_VARIABLE, RunPlan
 
 # Watches until the command has ended, and returns the workers that were lost.
 Watching = Callable[[WatchedCommand, Path], list[int]]
@@ -40,7 +40,7 @@ def run_watched(
         plan = replace(plan, folder=str(folder))
     except OSError as error:
         tell(f"The run is not watched: there is no temporary folder ({error.strerror}).")
-    env = {**os.environ, **env, RUN_VARIABLE: plan.to_text()}
+    env = {**os.environ, **env, RUN_VARIABLE: plan.to_text(), TRAINER_VARIABLE: ""}
     env |= hook_variables(_GUEST, env)
     received = signals.Signals()
     try:

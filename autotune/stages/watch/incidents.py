@@ -160,7 +160,7 @@ class Incidents:
     def look_at(self, trainer: TrainerMonitor, channel: ChannelMonitor) -> None:
         told = channel.file.instructions
         use = trainer.loaders.get(told.loader)
-        is_filling = use and not use.can_replay and not channel.file.of(None).progress
+        is_filling = use and not use.can_replay and not channel.file.of(None).batches
         seen = channel.stall(is_warming=bool(is_filling) and not self._setup.job.hang_timeout)
         death = None if told.can_recover else channel.dead_worker({})
         # Without its status, wait for the trainer to tell it, unless that is stuck too.

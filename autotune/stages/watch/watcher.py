@@ -9,7 +9,8 @@ from pathlib import Path
 from autotune.core.answers import Setup
 from autotune.core.config import Config
 from autotune.core.finding import Finding, errors_in
-from autotune.core.record import Record, Status, WatchedRun
+from autotune.core.record import Measured, Record, Status, WatchedRun
+from autotune.core.run_plan import Variables
 from autotune.core.usage import Usage
 from autotune.diagnose import applying
 from autotune.diagnose.limits import over_limits
@@ -20,7 +21,8 @@ from autotune.monitor.system import system
 from autotune.stages.watch.course import Course
 from autotune.stages.watch.incidents import Command, Incidents, OnStall
 from autotune.stages.watch.log import RunLog, Teller
-from autotune.wire.real_run import Applied, NotApplied, TrainerFiles
+from autotune.wire.applying import Wishes
+from autotune.wire.real_run import Applied, TrainerFiles, Unrecognised
 
 _POLL_S, _READING_S, _TIDYING_S = 0.5, 1.0, 60.0
 _SUSPENDED_S = 3.0  # a longer gap between two polls, in which everything may have been frozen
@@ -32,15 +34,22 @@ _SEARCH_S = 120.0  # for the tuned loader, once some loader is in use
 class Watch:
     setup: Setup
     config: Config  # with no dataloader if nothing is applied
+    wishes: Wishes
+    variables: Variables
+    accumulation: int  # that the command was given
     on_stall: OnStall
-    folder: Path
 
 
 class Watcher:
     def __init__(
-        self, watch: Watch, command: Command, tell: Teller, save: Callable[[Record], None]
+        self,
+        watch: Watch,
+        folder: Path,
+        command: Command,
+        tell: Teller,
+        save: Callable[[Record], None],
     ) -> None:
-        self._watch, self._command, self._save = watch, command, save
+        self._watch, self._folder, self._command, self._save = watch, folder, command, save
         self._log, self._timeouts = RunLog(tell), Timeouts(watch.setup.job.hang_timeout)
         self._course = Course(watch.setup, command.pid, self._log)
         self._incidents = Incidents(
@@ -49,6 +58,7 @@ class Watcher:
         self._trainers: dict[tuple[int, int], TrainerMonitor] = {}
         self._strangers: set[tuple[int, int]] = set()
         self._applied: Applied | None = None
+        self._applied_in: TrainerMonitor | None = None
         self._has_missed = self._has_watched = False
         self._search_ends_at = float("inf")
         self._started = time.monotonic()
@@ -56,6 +66,8 @@ class Watcher:
 
     def run(self) -> list[int]:
         """Watch until the command has ended. Return the workers that were lost on the way."""
+        for line in applying.variables_text(self._watch.variables):
+            self._log.note(line)
         polled_at = time.monotonic()
         while not self._incidents.must_stop and self._command.is_running(_POLL_S):
             with self._surviving():
@@ -129,7 +141,7 @@ class Watcher:
             self._say_if_never_applied()
 
     def _find_trainers(self) -> None:
-        folder = self._watch.folder
+        folder = self._folder
         new = TrainerFiles.listed(folder) - self._trainers.keys() - self._strangers
         ours = tree_pids(self._command.pid) if new else []
         for rank, pid in sorted(new):
@@ -146,38 +158,43 @@ class Watcher:
         own = list(trainer.new_notes())  # first, since these name the loaders
         for note in [*(note for one in trainer.channels() for note in one.new_notes()), *own]:
             if isinstance(note, Applied):
-                self._add_applied(note, trainer.counters.ranks)
-            elif isinstance(note, NotApplied):
-                self._has_missed |= note.setting is None
-                stated = self._watch.config.dataloader.get(note.setting or "")
-                self._log.add(applying.not_applied(note, stated))
+                self._add_applied(note, trainer)
+            elif isinstance(note, Unrecognised):
+                self._has_missed = True
+                self._log.add(applying.unrecognised(note.location))
             else:
                 self._incidents.add_note(trainer, note)
 
-    def _add_applied(self, note: Applied, ranks: int) -> None:
-        if self._applied:
+    def _add_applied(self, note: Applied, trainer: TrainerMonitor) -> None:
+        """Tell every loader that gets settings. The record keeps to the first that trains."""
+        watch = self._watch
+        self._log.note(applying.applied_text(note))
+        alone = applying.accumulation_alone(note, watch.accumulation)
+        for news in filter(None, (*applying.left_out(note, watch.wishes), alone)):
+            if isinstance(news, str):
+                self._log.note(news)
+            else:
+                self._log.add(news)
+        earlier = self._applied_in
+        if earlier and earlier is not trainer and earlier.counters.has_stepped:
             return
-        self._applied, config = note, self._watch.config
-        variables = "".join(f" {name}={value} is set." for name, value in config.env.items())
-        self._log.note(applying.applied_text(note) + variables)
-        is_as_tuned = config.dataloader.get("batch_size") in (None, note.after.batch_size)
-        has_had_a_step = config.job.command or config.job.model or not config.job.target
-        if is_as_tuned and has_had_a_step and ranks == config.job.ranks:
-            self._course.expect(config.measured, ranks)
+        self._applied, self._applied_in, ranks = note, trainer, trainer.counters.ranks
+        is_as_measured = applying.is_as_measured(note, watch.config, watch.variables, ranks)
+        self._course.expect(watch.config.measured if is_as_measured else Measured(), ranks)
 
     def _say_if_never_applied(self) -> None:
-        if not self._has_watched and any(self._watch.folder.glob("heartbeats-*")):
+        if not self._has_watched and any(self._folder.glob("heartbeats-*")):
             self._log.note("The run was not watched: there is no room in the temporary folder.")
-        elif self._watch.config.dataloader and not (self._applied or self._has_missed):
+        elif self._watch.wishes.changes_anything and not (self._applied or self._has_missed):
             self._log.add(applying.never_applied())
 
     def _remove_old_stacks(self) -> None:
-        """Each worker leaves a file, and a run may start them for every step."""
+        """Each worker leaves files, and a run may start them for every step."""
         pids = {str(one.pid) for trainer in self._trainers.values() for one in trainer.family()}
-        for path in self._watch.folder.glob("stack-*"):
+        for path in self._folder.glob("*stack-*"):
             with contextlib.suppress(OSError):
                 is_old = path.stat().st_mtime < time.time() - _TIDYING_S
-                if is_old and path.name.removeprefix("stack-") not in pids:
+                if is_old and path.name.rpartition("-")[2] not in pids:
                     path.unlink()
 
     def _record(self, is_running: bool) -> Record:
@@ -195,8 +212,8 @@ class Watcher:
             command="run",
             status="unsafe" if errors_in(findings) else status,
             dataloader=applied.after.dataloader() if applied else {},
-            gradient_accumulation=watch.config.gradient_accumulation,
-            env=watch.config.env,
+            gradient_accumulation=watch.accumulation,
+            env=watch.variables.applied,
             job=watch.setup.job,
             measured=course.measured(),
             machine=watch.setup.machine,

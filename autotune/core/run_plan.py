@@ -1,0 +1,112 @@
+"""What a file asks of `run`: the settings, the loader that they are for, and the variables."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import PurePath
+
+from autotune.core import placeholders
+from autotune.core.config import Config, stated_settings
+from autotune.core.errors import UsageError
+from autotune.wire.applying import Why, Wishes
+from autotune.wire.mark import LoaderMark, Sought
+from autotune.wire.settings import Settings
+
+_OMITTED_AT_DEFAULT = ("multiprocessing_context", "drop_last", "in_order")
+_FOR_SPEED_ONLY = re.compile(
+    r"\w*_(NUM_THREADS|THREADS_NUM|MAX(IMUM)?_THREADS|ALLOC_CONF)|(OMP|KMP|MALLOC)_\w+"
+    r"|TOKENIZERS_PARALLELISM"
+)
+
+
+def wishes_of(config: Config, command: list[str]) -> Wishes:
+    back_to_default = (name for name in config.changed or () if name in _OMITTED_AT_DEFAULT)
+    settings = {name: getattr(Settings(None), name) for name in back_to_default}
+    by_placeholder = placeholders.knobs(config.job.command)
+    is_by_placeholder = bool(by_placeholder and config.tuned_loader and config.changed is None)
+    has_accumulation = config.gradient_accumulation > 1 or config.job.effective_batch_size
+    return Wishes(
+        settings=settings | stated_settings(config),
+        changed=[] if is_by_placeholder else config.changed,
+        tuned_from=config.tuned_from or {},
+        tuned_by_placeholder=sorted(by_placeholder) if is_by_placeholder else [],
+        passed=sorted(placeholders.knobs(command)),
+        lacks_accumulation=bool(has_accumulation and not passes_accumulation(command)),
+    )
+
+
+def passes_accumulation(command: list[str]) -> bool:
+    return "gradient_accumulation" in placeholders.used(command)
+
+
+def sought_of(config: Config) -> Sought:
+    stored, mark = config.tuned_loader, None
+    if stored:
+        mark = LoaderMark(stored.dataset, tuple(stored.built_by), stored.shuffles, stored.place)
+    names = (PurePath(word).name for word in config.job.command or ())
+    return Sought(mark, config.job.loader, tuple(name for name in names if name.endswith(".py")))
+
+
+def names_its_loader(config: Config) -> bool:
+    return bool(config.tuned_loader or config.job.loader)
+
+
+def is_for_speed_only(variable: str) -> bool:
+    return bool(_FOR_SPEED_ONLY.fullmatch(variable))
+
+
+@dataclass(frozen=True)
+class Variables:
+    """The file's ``env``, which has to be set before any loader can be recognised."""
+
+    applied: dict[str, str] = field(default_factory=dict)
+    left_out: dict[str, Why] = field(default_factory=dict)
+
+
+def variables_of(config: Config, environ: Mapping[str, str]) -> Variables:
+    found = Variables()
+    for name, value in config.env.items():
+        own, tuned_from = environ.get(name, value), config.tuned_from
+        is_harmless = is_for_speed_only(name)
+        if own != value and is_harmless and tuned_from is not None and own != tuned_from.get(name):
+            found.left_out[name] = Why.OWN_VALUE
+        elif is_harmless or names_its_loader(config):
+            found.applied[name] = value
+        elif environ.get(name) != value:
+            found.left_out[name] = Why.UNSURE
+    return found
+
+
+def filled(command: list[str], config: Config) -> list[str]:
+    """Return the command with the file's values in its placeholders. None is left, or made up."""
+    used, stated = placeholders.used(command), stated_settings(config)
+    if "scratch" in used:
+        message = "{scratch} would throw away what the real run writes."
+        raise UsageError(message, "Give a real folder in its place.")
+    lacking = placeholders.knobs(command) - stated.keys()
+    if stated.get("num_workers") == 0:  # then these have only one value
+        lacking -= {"prefetch_factor", "persistent_workers"}
+    if passes_accumulation(command) and not stated:
+        lacking.add("gradient_accumulation")
+    if lacking:
+        raise UsageError(
+            f"No file that is applied has a value for {{{min(lacking)}}} in the command.",
+            "Write a value in its place, or apply a file that has one.",
+        )
+    _require_batch_size_with_accumulation(command, config)
+    settings = Settings(None).but(**stated)
+    return placeholders.fill(command, settings, config.job.ranks, config.gradient_accumulation, "")
+
+
+def _require_batch_size_with_accumulation(command: list[str], config: Config) -> None:
+    """One without the other changes the size of an optimizer step."""
+    has_batch_size = "batch_size" in placeholders.knobs(command)
+    if config.gradient_accumulation == 1 or has_batch_size == passes_accumulation(command):
+        return
+    message = f"The batch size goes with gradient_accumulation: {config.gradient_accumulation}."
+    if has_batch_size:
+        raise UsageError(message, "Pass {gradient_accumulation} through the script's own flag too.")
+    if not names_its_loader(config):
+        raise UsageError(
+            message, "Pass {batch_size} too, or set job.loader to the loader's FILE:LINE."
+        )
