@@ -8,6 +8,7 @@ from pathlib import PurePath
 from autotune.core import placeholders
 from autotune.core.config import Config, stated_settings
 from autotune.core.errors import UsageError
+from autotune.core.yaml_text import typed
 from autotune.wire.applying import Why, Wishes
 from autotune.wire.mark import LoaderMark, Sought
 from autotune.wire.settings import Settings
@@ -66,15 +67,20 @@ class Variables:
 def variables_of(config: Config, environ: Mapping[str, str]) -> Variables:
     found = Variables()
     for name, value in config.env.items():
-        own, tuned_from = environ.get(name, value), config.tuned_from
         is_harmless = is_for_speed_only(name)
-        if own != value and is_harmless and tuned_from is not None and own != tuned_from.get(name):
+        if is_harmless and _is_set_since_tuning(name, environ.get(name, value), config):
             found.left_out[name] = Why.OWN_VALUE
         elif is_harmless or names_its_loader(config):
             found.applied[name] = value
         elif environ.get(name) != value:
             found.left_out[name] = Why.UNSURE
     return found
+
+
+def _is_set_since_tuning(name: str, own: str, config: Config) -> bool:
+    if own == config.env[name] or config.tuned_from is None:
+        return False
+    return bool(typed(own) != config.tuned_from.get(name))
 
 
 def filled(command: list[str], config: Config) -> list[str]:
