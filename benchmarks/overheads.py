@@ -37,8 +37,8 @@ def cpu_s(pids):
 
 def supervising_shares(supervisor, stop):
     """Yield, each interval, what is not a trial's share of all cores, and the trial's processes."""
-    (reaper,) = supervisor.children()
-    pids = [supervisor.pid, reaper.pid, reaper.children()[0].pid]
+    keeper, reaper = sorted(supervisor.children(), key=psutil.Process.create_time)
+    pids = [supervisor.pid, keeper.pid, reaper.pid, reaper.children()[0].pid]
     before_s = cpu_s(pids)
     while not stop.wait(INTERVAL_S):
         used_s, before_s = cpu_s(pids) - before_s, cpu_s(pids)
@@ -63,6 +63,7 @@ def while_measuring(folder, workload):
     (folder / "constructions").write_text("")
     screen, terminal = pty.openpty()
     job = ["profile", "counted:data", "--model", "workloads:fast_device", "--batch-size", "32"]
+    job += ["--allow-write", "constructions"]
     run = psutil.Popen([*DLTUNE, *job], cwd=folder, env=ENV, stdout=terminal, stderr=terminal)
     os.close(terminal)
     shares, stop, shown = [], threading.Event(), b""

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import uuid
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,14 @@ SMALL_SHM = [
     *("unshare", "-Urm", "sh", "-c"),
     *('mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "-"),
 ]
+# In a namespace of its own, with no right to make another: as in many containers.
+NO_OVERLAY = [
+    *("unshare", "-Ur", "sh", "-c"),
+    'echo 0 > /proc/sys/user/max_user_namespaces && exec setpriv --bounding-set -all "$@"',
+    "-",
+]
+OLD_KERNEL = [sys.executable, str(LAB / "old_kernel.py")]
+GUARDS = {"overlay": ["unshare", "-Ur"], "landlock": NO_OVERLAY, "none": OLD_KERNEL}
 ON_WINDOWS = sys.platform == "win32"
 UNDER_WINE = ON_WINDOWS and "WINEPREFIX" in os.environ
 FEW_DESCRIPTORS = ["prlimit", "--nofile=1024"]
@@ -131,6 +140,14 @@ def write_config(folder, target, job=None, **loader):
         dataloader.setdefault("multiprocessing_context", "fork")
     config = {"dataloader": dataloader, "job": {"target": target, "device": "cpu", **(job or {})}}
     (folder / "dltune.yaml").write_text(yaml.safe_dump(config))
+
+
+def contents(folder):
+    """Return a digest of each file, and None for each folder."""
+    return {
+        str(path.relative_to(folder)): zlib.crc32(path.read_bytes()) if path.is_file() else None
+        for path in folder.rglob("*")
+    }
 
 
 def source_at(location):

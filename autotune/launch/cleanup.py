@@ -31,7 +31,7 @@ def end_descendants(pid: int, spared: Collection[int] = ()) -> None:
                 with contextlib.suppress(*UNREADABLE):
                     process.kill()
         time.sleep(0.005)
-    for path in named_shm_files(ended):
+    for path in named_shm_files(ended, seen_by=spared):
         with contextlib.suppress(OSError):
             path.unlink()
 

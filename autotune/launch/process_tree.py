@@ -17,7 +17,6 @@ from autotune.launch.system import system
 from autotune.wire.messages import ADDRESS_VARIABLE, Hello
 
 PACKAGE_ROOT = Path(__file__).parents[2]
-_OUTPUT_TAIL_BYTES = 16_000
 
 
 def _private_folder() -> Path:
@@ -85,8 +84,10 @@ class ProcessTree:
         """Return the end of what the processes have printed since ``offset``."""
         try:
             with (self.scratch / reaper.OUTPUT_FILE).open("rb") as file:
-                file.seek(max(offset, self.output_size() - _OUTPUT_TAIL_BYTES))
-                return file.read(_OUTPUT_TAIL_BYTES).decode(errors="replace").replace("\r\n", "\n")
+                size, tail_bytes = self.output_size(), reaper.OUTPUT_TAIL_BYTES
+                was_shortened = offset > size
+                file.seek(max(0 if was_shortened else offset, size - tail_bytes))
+                return file.read(tail_bytes).decode(errors="replace").replace("\r\n", "\n")
         except OSError:
             return ""
 

@@ -18,7 +18,19 @@ from autotune.launch.last_reads import let_reads_finish
 from autotune.launch.system import system
 
 STATUS_FILE, OUTPUT_FILE = "status", "output"
+MAX_OUTPUT_BYTES, OUTPUT_TAIL_BYTES = 8 << 20, 16_000
 _POLL_S = 0.1
+
+
+def _shorten(log: Path) -> None:
+    """Keep only the end, which is all that is ever read. Its writers append, and so carry on."""
+    with contextlib.suppress(OSError):
+        if log.stat().st_size > MAX_OUTPUT_BYTES:
+            with log.open("a+b", buffering=0) as file:
+                file.seek(-OUTPUT_TAIL_BYTES, os.SEEK_END)
+                tail = file.read(OUTPUT_TAIL_BYTES)
+                file.truncate(0)
+                file.write(tail)
 
 
 def reap(scratch: Path, directory: str, command: list[str]) -> None:
@@ -34,6 +46,7 @@ def reap(scratch: Path, directory: str, command: list[str]) -> None:
     threading.Thread(target=wait_for_supervisor, daemon=True).start()
     status = None
     while not finished.wait(_POLL_S) and system.parent_pid() == supervisor:
+        _shorten(scratch / OUTPUT_FILE)
         if (collected := system.collect_children(child)) != status:
             status = collected
             (scratch / STATUS_FILE).write_text(str(status))

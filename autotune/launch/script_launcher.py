@@ -1,11 +1,8 @@
 """Starts the user's own training script as one session of trials."""
 
-import json
 import os
 import pickle
-import re
 import shutil
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,15 +11,12 @@ from autotune.core import placeholders, shell
 from autotune.core.clock import AwakeClock
 from autotune.core.disk import TMPDIR_REMEDY, require_space
 from autotune.core.error_text import exhausted_resource
-from autotune.core.errors import GuardRefused, UsageError
+from autotune.core.errors import UsageError
 from autotune.core.job import Job
-from autotune.core.units import counted, format_duration, format_size
-from autotune.diagnose.circumstances import STEP_PHASES
+from autotune.core.units import counted, format_duration
 from autotune.launch.cleanup import end_descendants
-from autotune.launch.guard import write_guard
-from autotune.launch.guard.copies import large_copy
-from autotune.launch.network.guard import NetworkGuard
-from autotune.launch.process_tree import PACKAGE_ROOT, ProcessTree
+from autotune.launch.guard.guard import WriteGuard
+from autotune.launch.process_tree import ProcessTree
 from autotune.launch.startup_hook import hook_variables
 from autotune.monitor.processes import descendants
 from autotune.monitor.stalls import Timeouts
@@ -35,9 +29,6 @@ from autotune.wire.settings import Settings
 _ENDLESS_EPOCH = "autotune.inside.driver.endless_epoch"
 _WHOLE_RUN = "autotune.inside.whole_run.script"
 _STATUS_WAIT_S = _LOOK_INTERVAL_S = 1.0
-_REFUSED_WRITE = re.compile(
-    r"(?:Permission denied|Read-only file system)(?:: '(.+?)')?|File (.+?) cannot be opened"
-)
 
 
 class ScriptStopped(UsageError):
@@ -53,30 +44,25 @@ class ScriptStopped(UsageError):
 class ScriptLauncher:
     is_reusable = False
 
-    def __init__(
-        self, job: Job, settings: Settings, briefing: Briefing, network: NetworkGuard
-    ) -> None:
+    def __init__(self, job: Job, settings: Settings, briefing: Briefing, files: WriteGuard) -> None:
         self.job, self.settings, self.briefing = job, settings, briefing
-        self._network = network
+        self.files = files
         self.helper_pids: set[int] = set()
         if shutil.which(job.script_command[0]) is None:
             remedy = "Put the whole command after --, as in: -- python train.py"
             raise UsageError(f"There is no program '{job.script_command[0]}'.", remedy)
-        self._writable = [_existing(path) for path in job.allow_write]
-        if briefing.whole_run:  # it saves checkpoints, and earlier launches have filled any cache
-            self._writable = [path for path in self._writable if not Path(path).is_dir()]
         self._is_launched = False
         self._clock = AwakeClock()
-        self._started = self._next_look_at = self._next_copy_look_at = self._clock()
+        self._started = self._next_look_at = self._clock()
         self.tree = ProcessTree()
-        accumulation, files = job.accumulation(settings.batch_size), self.tree.scratch / "files"
-        files.mkdir()
+        accumulation, outputs = job.accumulation(settings.batch_size), self.tree.scratch / "files"
+        outputs.mkdir()
         self._command = placeholders.fill(
-            job.script_command, settings, job.ranks, accumulation, files
+            job.script_command, settings, job.ranks, accumulation, outputs
         )
 
     def launch(self, while_waiting: Callable[[], None], serial: int) -> Path:
-        scratch, self._is_launched = self.tree.scratch, True
+        scratch = self.tree.scratch
         launch = Launch(self.job.given(), scratch, (), serial, self.briefing)
         (scratch / "launch").write_bytes(pickle.dumps(launch))
         driver = _WHOLE_RUN if self.briefing.whole_run else _ENDLESS_EPOCH
@@ -85,12 +71,8 @@ class ScriptLauncher:
             LAUNCH_VARIABLE: str(scratch / "launch"),
             **hook_variables(driver, os.environ),
         }
-        if not self.job.write_guard:
-            self._network.start(self.tree, self._command, env, Path.cwd())
-            return scratch
-        places = [str(scratch), str(Path.cwd()), json.dumps(self._writable)]
-        guard = [sys.executable, "-m", write_guard.__name__, *places]
-        self._network.start(self.tree, [*guard, *self._command], env, PACKAGE_ROOT)
+        self.files.start(self.tree, self._command, env, saves=bool(self.briefing.whole_run))
+        self._is_launched = True
         return scratch
 
     def require_starting(self, timeouts: Timeouts) -> None:
@@ -99,13 +81,6 @@ class ScriptLauncher:
         if status is None:
             self._require_progress(timeouts)
             return
-        guard = self.tree.scratch / write_guard.GUARD_FILE
-        if guard.exists() and guard.read_text() == write_guard.UNGUARDED:
-            raise UsageError(
-                "The write guard needs Linux, with an overlay or Landlock. Without it, a trial "
-                "could overwrite or delete your checkpoints.",
-                "Point the script's outputs at {scratch}, and pass --no-write-guard.",
-            )
         raise self._stopped(steps=0, failed=status != 0)
 
     def _require_progress(self, timeouts: Timeouts) -> None:
@@ -123,30 +98,10 @@ class ScriptLauncher:
             message = f"The script used no DataLoader in {format_duration(timeouts.startup_s)}."
             raise ScriptStopped(message, "If it is only slow, raise --hang-timeout.", output)
 
-    def keeps_writes(self, path: Path) -> bool:
-        return not self.job.write_guard or any(map(path.is_relative_to, self._writable))
-
-    def require_no_copying(self) -> None:
-        """Stop if the overlay copies a large file, which it does when one is opened for writing."""
-        if time.monotonic() < self._next_copy_look_at:
-            return
-        self._next_copy_look_at = time.monotonic() + _LOOK_INTERVAL_S / 2
-        if found := large_copy(self.tree.scratch, self.tree.reaper_pid, self._writable):
-            path, size_bytes = found
-            raise GuardRefused(
-                f"The script opens {path} ({format_size(size_bytes)}) for writing, so the write "
-                "guard copies it at every launch, and trials would time the copy.",
-                'Open it read-only (np.memmap(..., mode="r"), h5py.File(..., "r"), '
-                f"lmdb.open(..., readonly=True)), or pass --allow-write {shell.quote(str(path))}",
-            )
-
     def require_no_misuse(self, message: RankError | ScriptEnded) -> None:
         """Raise a UsageError if the user's command is at fault, and not a trial's settings."""
         if isinstance(message, ScriptEnded):
             raise self._stopped(message.steps, failed=False, facts=message.facts)
-        in_script = message.phase in (*STEP_PHASES, Phase.BETWEEN)
-        if in_script and (blocked := self._blocked_write(message.raised.text)):
-            raise blocked
         if message.phase is Phase.STARTING and not exhausted_resource(message.raised.text):
             raise self._stopped(steps=0, failed=True)
 
@@ -154,8 +109,6 @@ class ScriptLauncher:
         """Return the error that says why the script ended early."""
         require_space(self.tree.scratch.parent, TMPDIR_REMEDY)
         output = self.tree.output_since(0)
-        if blocked := self._blocked_write(output[-2000:]):
-            return blocked
         if failed or "Traceback (most recent call last)" in output[-4000:]:
             message = f"The script failed, when run as: {shell.join(self._command)}"
             return ScriptStopped(message, "Fix the error shown above.", output)
@@ -173,26 +126,6 @@ class ScriptLauncher:
             message, "Look for what ends it, such as a marker file.", output, facts
         )
 
-    def _blocked_write(self, text: str) -> UsageError | None:
-        if self.job.write_guard and "Invalid cross-device link" in text:
-            message = "The write guard cannot rename an existing folder, or move a file far."
-            return GuardRefused(message, "Point that output at {scratch}.")
-        found = list(_REFUSED_WRITE.finditer(text))
-        if not (found and self.job.write_guard and "Error" in text):
-            return None
-        path = found[-1][1] or found[-1][2]
-        if path is None:
-            return GuardRefused(
-                "The write guard stopped the script from writing a file.",
-                "Point that output at {scratch}, or pass --allow-write PATH.",
-                "\n".join(text.strip().splitlines()[-25:]),
-            )
-        folder = next(parent for parent in Path(path).resolve().parents if parent.exists())
-        if not os.access(path if Path(path).exists() else folder, os.W_OK):
-            return None  # it would fail without the guard too
-        message = f"The write guard stopped the script from writing {path}."
-        return GuardRefused(message, _narrowest_remedy(Path(path).resolve(), folder))
-
     def rank_status(self, pid: int) -> int | None:
         """Return the command's exit status if it is the only rank. Others' cannot be seen."""
         deadline = time.monotonic() + _STATUS_WAIT_S
@@ -206,20 +139,3 @@ class ScriptLauncher:
 
     def close(self) -> None:
         self.tree.close()
-
-
-def _narrowest_remedy(path: Path, folder: Path) -> str:
-    """``folder`` is the nearest that exists. Never offer one that holds the user's other files."""
-    start = "Point that output at {scratch}, or let trials really overwrite it"
-    if path.exists():
-        return f"{start}: --allow-write {shell.quote(str(path))}"
-    if not any(folder.iterdir()):
-        return f"{start}: --allow-write {shell.quote(str(folder))}"
-    new = folder / path.relative_to(folder).parts[0]
-    return f"{start}: create it, and pass --allow-write {shell.quote(str(new))}"
-
-
-def _existing(path: str) -> str:
-    if not Path(path).expanduser().exists():
-        raise UsageError(f"--allow-write {path} does not exist.", "Create it first.")
-    return str(Path(path).expanduser().resolve())

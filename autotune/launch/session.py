@@ -16,14 +16,17 @@ from autotune.core.errors import UsageError
 from autotune.core.symptoms import Death, OverMemory, Stall, Symptom
 from autotune.core.usage import Reading
 from autotune.launch import last_reads
+from autotune.launch.guard.leftovers import Ending
 from autotune.launch.script_launcher import ScriptLauncher
 from autotune.launch.target_launcher import TargetLauncher
 from autotune.monitor.failing_rank import is_bystander
 from autotune.monitor.monitor import Monitor
 from autotune.monitor.neighbours import CpuWatch
+from autotune.monitor.processes import descendants
 from autotune.monitor.stalls import Timeouts
 from autotune.monitor.system import system
 from autotune.wire.heartbeat import HeartbeatFile, Mode, Phase, ProcessState
+from autotune.wire.messages import BEGAN_FILE
 from autotune.wire.replies import (
     BadSample,
     Fingerprint,
@@ -41,10 +44,15 @@ from autotune.wire.whole_run import ScriptReport
 # Called at every poll with the processes' states. It may raise to end the wait.
 OnPoll = Callable[[Sequence[ProcessState]], None]
 Launcher = TargetLauncher | ScriptLauncher
+_LAUNCHED_FILE = "launched"
 _POLL_S = 0.12
 _EXIT_S = 1.0  # for the user's atexit handlers
 _REPORT_S = 1.0  # for a rank to report what it has seen
 _WORKER_CHECK_S = 5.0  # how often torch looks for dead workers, if no signal tells it
+
+
+def _changed_ns(path: Path) -> int | None:
+    return path.stat().st_ctime_ns if path.exists() else None
 
 
 class Session:
@@ -58,14 +66,19 @@ class Session:
         self._output_offset = launcher.tree.output_size()
         self._readings: list[Reading] = []
         self._grace_s, self._clock = last_reads.GRACE_S, AwakeClock()
+        self._folder: Path | None = None
+        self._is_cut = False  # a process has died, or is to be killed, in the middle of its work
 
     def start(self, serial: int) -> Answer[Workload]:
         launcher = self._launcher
-        folder = launcher.launch(self._while_importing, serial)
+        (launcher.tree.scratch / _LAUNCHED_FILE).touch()
+        folder = self._folder = launcher.launch(self._while_importing, serial)
         reaper_pid = launcher.tree.reaper_pid
         helpers = {reaper_pid, *launcher.helper_pids}
         self.monitor = Monitor(reaper_pid, self._limit_bytes, self._timeouts, helpers, self._output)
         answer = self._collect(admit_to=folder)
+        if isinstance(launcher, TargetLauncher):
+            (folder / BEGAN_FILE).touch()
         self._readings.append(Reading(self.monitor.usage()))
         return self._answer(answer.replies, answer.symptom or self._symptom())
 
@@ -127,7 +140,10 @@ class Session:
                 pauses = []
             if symptom := self._symptom():
                 return self._answer([], symptom)
-            self._launcher.require_no_copying()
+            if obstacles := self._launcher.files.obstacles:
+                obstacles.watch(
+                    self._launcher.tree.reaper_pid, self.monitor.memory.latest.host_bytes
+                )
             self._on_poll(self.monitor.processes())
         return self._answer([replies[rank] for rank in sorted(replies)], None)
 
@@ -209,6 +225,7 @@ class Session:
             require_space(self._launcher.tree.scratch.parent, TMPDIR_REMEDY)
         if isinstance(symptom, Stall | OverMemory):  # waiting would not help, or would be unsafe
             self._grace_s = 0.0
+        self._is_cut |= isinstance(symptom, Death)
         trainers = [file.of(None) for file in monitor.heartbeats.values()]
         told = [file.instructions for _, file in sorted(monitor.heartbeats.items())]
         fatal_sample = monitor.fatal_sample()  # reads the last notes
@@ -236,8 +253,25 @@ class Session:
         if not tree.is_started:
             return []
         busy = last_reads.let_reads_finish(tree.scratch, tree.reaper_pid, self._grace_s)
+        self._is_cut |= bool(busy) or (not self._connections and tree.exit_status() is None)
         return list(
-            filter(launcher.keeps_writes, last_reads.files_being_written(busy, tree.scratch))
+            filter(launcher.files.keeps_writes, last_reads.files_being_written(busy, tree.scratch))
+        )
+
+    def ending(self) -> Ending:
+        """Return how things stand, once the readers have stopped and before anything is killed."""
+        launcher, tree = self._launcher, self._launcher.tree
+        if not (self._folder and launcher.files.obstacles):
+            return Ending()
+        began_ns, launched_ns = map(
+            _changed_ns, (self._folder / BEGAN_FILE, tree.scratch / _LAUNCHED_FILE)
+        )
+        family, is_script = descendants(tree.reaper_pid), isinstance(launcher, ScriptLauncher)
+        return Ending(
+            saves_since_ns=began_ns if is_script else None,
+            cut_since_ns=(began_ns or launched_ns) if self._is_cut else None,
+            held={Path(p): use for one in family for p, use in system.held_files(one.pid).items()},
+            restores=is_script,  # for a TARGET, that would cost a new fork server
         )
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from autotune.core.errors import UsageError
 from autotune.core.job import Job
 from autotune.core.units import format_duration
 from autotune.launch.cleanup import end_descendants
-from autotune.launch.network.guard import NetworkGuard
+from autotune.launch.guard.guard import WriteGuard
 from autotune.launch.process_tree import ProcessTree
 from autotune.launch.system import system
 from autotune.monitor.processes import descendants
@@ -39,17 +39,19 @@ def _torchrun_defaults(job: Job) -> dict[str, str]:
 class TargetLauncher:
     """Owns the fork server for one environment, and has it start the ranks."""
 
-    def __init__(
-        self, job: Job, settings: Settings, briefing: Briefing, network: NetworkGuard
-    ) -> None:
+    def __init__(self, job: Job, settings: Settings, briefing: Briefing, files: WriteGuard) -> None:
         self.job, self.settings, self.briefing = job, settings, briefing
-        self.tree = ProcessTree()
+        self.files, self.tree = files, ProcessTree()
         self.helper_pids: set[int] = set()  # ours, and no part of a real run
         self._control: Connection | None = None
         self._clock = AwakeClock()
         self._launched_at = self._clock()
         env = _torchrun_defaults(job) | dict(settings.env)
-        network.start(self.tree, [sys.executable, "-m", "autotune.inside.builtin"], env, Path.cwd())
+        try:
+            files.start(self.tree, [sys.executable, "-m", "autotune.inside.builtin"], env)
+        except BaseException:
+            self.tree.close()
+            raise
 
     @property
     def is_reusable(self) -> bool:
@@ -71,12 +73,6 @@ class TargetLauncher:
         with contextlib.suppress(OSError):  # if it has died, the wait for its ranks explains that
             self._control.send(launch)
         return folder
-
-    def keeps_writes(self, path: Path) -> bool:
-        return True
-
-    def require_no_copying(self) -> None:
-        """Do nothing: an importable target runs without the write guard."""
 
     def require_no_misuse(self, message: RankError | ScriptEnded) -> None:
         """Do nothing: the built-in loop reports misuse itself."""

@@ -196,7 +196,7 @@ def _shm_bytes(pids: Sequence[int]) -> tuple[int, bool]:
     """
     open_files = [system.shared_files(pid) for pid in pids]
     sizes = {inode: size for shared in open_files for inode, size in (shared or {}).items()}
-    for path in named_shm_files(pids):
+    for path in named_shm_files(pids, seen_by={*pids[1:2], *pids[-1:]}):
         with contextlib.suppress(OSError):
             status = path.stat()
             sizes[status.st_ino] = status.st_size

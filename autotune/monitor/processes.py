@@ -18,11 +18,16 @@ def descendants(pid: int, spared: Collection[int] = ()) -> list[psutil.Process]:
     return [one for one in family if one.pid not in spared and system.holds_memory(one)]
 
 
-def named_shm_files(pids: Iterable[int]) -> list[Path]:
-    """Return the files that torch's file_system strategy has made for these processes."""
-    owners = {str(pid) for pid in pids}
-    files = Path("/dev/shm").glob("torch_*_*")
-    return [path for path in files if path.name.split("_")[1] in owners]
+def named_shm_files(pids: Iterable[int], seen_by: Iterable[int] = ()) -> list[Path]:
+    """Return the files that torch's file_system strategy has made for these processes.
+
+    Under the write guard they show only to the launch's processes, such as those of ``seen_by``.
+    """
+    owners, files = {str(pid) for pid in pids}, dict[str, Path]()
+    for folder in ("/dev/shm", *(f"/proc/{pid}/root/dev/shm" for pid in seen_by)):
+        with contextlib.suppress(OSError):
+            files |= {path.name: path for path in Path(folder).glob("torch_*_*")}
+    return [path for name, path in files.items() if name.split("_")[1] in owners]
 
 
 def tree_pids(root_pid: int) -> list[int]:

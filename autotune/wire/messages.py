@@ -10,8 +10,7 @@ from autotune.wire.whole_run import RunScript
 ADDRESS_VARIABLE, LAUNCH_VARIABLE = "DLTUNE_ADDRESS", "DLTUNE_LAUNCH"
 DRIVER_VARIABLE = "DLTUNE_DRIVER"  # the module that the start-up hook installs in a script
 GUARDS_VARIABLE = "DLTUNE_GUARDS"  # the modules that it installs in every Python, at once
-# A script lists here the files of at least this size that it is about to open for writing.
-LARGE_OPENS_FILE, LARGE_FILE_BYTES = "large-opens", 256 << 20
+BEGAN_FILE = "began"  # made in a launch's folder once the job has set itself up
 
 
 @dataclass(frozen=True)

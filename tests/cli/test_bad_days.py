@@ -19,10 +19,16 @@ from autotune.report.outputs import Outputs
 QUICK = ("faults:Healthy", "--num-workers", 0, "--epochs", 2)
 
 
+def write_cache_config(folder, job, **loader):
+    """The cache is really written, so that the test can read it."""
+    (folder / "samples").mkdir()
+    write_config(folder, "caches:WritesItsCache", job | {"allow_write": ["samples"]}, **loader)
+
+
 @pytest.mark.parametrize("length", [96, 20])
 def test_no_index_is_read_by_two_workers_at_once(tmp_path, length):
     job = {"args": {"length": length}, "epochs": 4}
-    write_config(tmp_path, "caches:WritesItsCache", job, batch_size=7, num_workers=4)
+    write_cache_config(tmp_path, job, batch_size=7, num_workers=4)
 
     result = dltune(tmp_path, "check", "--json")
 
@@ -31,7 +37,7 @@ def test_no_index_is_read_by_two_workers_at_once(tmp_path, length):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_workers_finish_their_sample_however_dltune_ends(tmp_path, number):
-    write_config(tmp_path, "caches:WritesItsCache", {"args": {"write_s": 0.5}}, num_workers=3)
+    write_cache_config(tmp_path, {"args": {"write_s": 0.5}}, num_workers=3)
     run = Run(tmp_path, "check")
     wait_until(lambda: any(tmp_path.glob("samples/*.bin")))
 
@@ -43,7 +49,7 @@ def test_workers_finish_their_sample_however_dltune_ends(tmp_path, number):
 
 def test_a_file_that_a_killed_worker_was_writing_is_named(tmp_path):
     job = {"args": {"stuck_at": 50, "write_s": 0}, "hang_timeout": 3}
-    write_config(tmp_path, "caches:WritesItsCache", job)
+    write_cache_config(tmp_path, job)
 
     result = dltune(tmp_path, "check", "--json")
 
@@ -124,7 +130,7 @@ def test_a_shuffle_that_cannot_fit_fails_the_check(tmp_path):
 
 def test_time_spent_suspended_is_no_hang(tmp_path):
     job = {"args": {"write_s": 1, "length": 4}, "hang_timeout": 6, "epochs": 1}
-    write_config(tmp_path, "caches:WritesItsCache", job, batch_size=2, num_workers=1)
+    write_cache_config(tmp_path, job, batch_size=2, num_workers=1)
     run = Run(tmp_path, "check", "--json")
     wait_until(lambda: any(tmp_path.glob("samples/*.bin")))
     time.sleep(0.3)
@@ -172,7 +178,7 @@ def test_a_failure_of_our_own_is_a_refusal(monkeypatch, error, says):
     def fail(path):
         raise error
 
-    monkeypatch.setattr("autotune.cli.commands.load", fail)
+    monkeypatch.setattr("autotune.cli.commands.read_config", fail)
     with pytest.raises(autotune.UsageError, match=says):
         handler._run(["export", "--format", "env"], None)
 
@@ -181,7 +187,7 @@ def test_a_failure_of_our_own_is_a_refusal(monkeypatch, error, says):
 @pytest.mark.parametrize("seed", range(20))
 def test_a_cache_stays_readable_through_runs_that_are_interrupted_at_random(tmp_path, seed):
     job = {"args": {"length": 4000}, "epochs": 3, "num_workers": "2..4"}
-    write_config(tmp_path, "caches:WritesItsCache", job, num_workers=4)
+    write_cache_config(tmp_path, job, num_workers=4)
     run = Run(tmp_path, *(["check"] if seed % 2 else ["profile", "--config", "dltune.yaml"]))
     if is_interrupted := seed % 4 < 2:
         wait_until(lambda: any(tmp_path.glob("samples/*.bin")))

@@ -58,7 +58,9 @@ def last_read(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_a_trial_names_the_signal_and_the_sample(tmp_path, last_read, method):
-    write_config(tmp_path, "train.py:Rows", num_workers=1, multiprocessing_context=method)
+    (tmp_path / "last-read").touch()
+    job = {"allow_write": ["last-read"]}
+    write_config(tmp_path, "train.py:Rows", job, num_workers=1, multiprocessing_context=method)
 
     (finding,) = dltune(tmp_path, "check", "--json").errors
 

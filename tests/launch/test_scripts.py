@@ -6,18 +6,12 @@ import shutil
 import sys
 
 import pytest
-from running import ROOT, dltune, require, source_at
+from running import NO_OVERLAY, OLD_KERNEL, ROOT, dltune, require, source_at
 
 import autotune
 
 pytestmark = pytest.mark.slow
 SHORT = ("--epochs", 4)
-# In a namespace of its own, with no right to make another: as in many containers.
-NO_OVERLAY = [
-    *("unshare", "-Ur", "sh", "-c"),
-    'echo 0 > /proc/sys/user/max_user_namespaces && exec setpriv --bounding-set -all "$@"',
-    "-",
-]
 
 
 @pytest.fixture
@@ -158,19 +152,13 @@ def test_trackers_are_switched_off(folder):
     assert "mode: disabled" in result.stderr
 
 
-def test_without_an_overlay_a_write_is_blocked_and_named(folder):
+def test_without_an_overlay_the_scripts_writes_are_redirected(folder):
     before = contents(folder)
-    options = (*SHORT, "--num-workers", 0)
 
-    blocked = tune(folder, "plain.py", options=options, prefix=NO_OVERLAY)
+    result = tune(folder, "plain.py", options=(*SHORT, "--num-workers", 0), prefix=NO_OVERLAY)
 
-    if "neither an overlay nor Landlock" in blocked.stderr:
-        pytest.skip("this kernel has no Landlock")
-    assert blocked.status == 2 and contents(folder) == before
-    assert "writing runs/log.txt" in blocked.stderr
-    assert f"--allow-write {folder / 'runs' / 'log.txt'}\n" in blocked.stderr
-    redirected = tune(folder, "plain.py", "--out", "{scratch}", options=options, prefix=NO_OVERLAY)
-    assert redirected.status == 0, redirected
+    assert result.status == 0 and contents(folder) == before, result
+    assert result.record["coverage"]["script_epochs"] and not result.findings("held-back")
 
 
 def test_an_allowed_path_is_really_written(folder):
@@ -181,38 +169,29 @@ def test_an_allowed_path_is_really_written(folder):
 
 
 def test_with_no_guard_at_all_it_refuses_unless_told(folder):
-    prefix = [sys.executable, str(ROOT / "tests" / "lab" / "old_kernel.py")]
     script = ("-c", "open('written', 'w')")
 
-    refused = tune(folder, *script, prefix=prefix)
+    refused = tune(folder, *script, prefix=OLD_KERNEL)
     assert "--no-write-guard" in refused.stderr and not (folder / "written").exists()
 
-    tune(folder, *script, options=["--no-write-guard"], prefix=prefix)
+    tune(folder, *script, options=["--no-write-guard"], prefix=OLD_KERNEL)
     assert (folder / "written").exists()
 
 
 @pytest.mark.parametrize(
-    ("opening", "status"),
-    [
-        ("numpy.memmap('data.bin')", 2),
-        ("ctypes.CDLL(None).open(b'data.bin', os.O_RDWR)", 2),
-        ("numpy.memmap('data.bin', mode='r')", 0),
-    ],
-    ids=["by Python", "by native code", "read-only"],
+    "opening",
+    ["numpy.memmap('data.bin')", "ctypes.CDLL(None).open(b'data.bin', os.O_RDWR)"],
+    ids=["by Python", "by native code"],
 )
-def test_a_large_file_that_the_guard_would_copy_is_named(folder, opening, status):
-    """The script also saves a checkpoint as large, which is no copy."""
+def test_a_script_that_opens_a_large_file_for_writing_needs_no_option(folder, opening):
     require(["unshare", "-Urm"])
-    for name in ("data.bin", "runs/last.bin"):
-        (folder / name).write_bytes(bytes(300 << 20))
+    (folder / "data.bin").write_bytes(bytes(300 << 20))
     (folder / "mapped.py").write_text(
-        f"import ctypes, numpy, os, plain\ndata = {opening}\n"
-        "open('runs/last.bin', 'wb').write(bytes(300 << 20))\nplain.main()"
+        f"import ctypes, numpy, os, plain\ndata = {opening}\nplain.main()"
     )
     job = {"command": [sys.executable, "mapped.py"], "epochs": 2}
     (folder / "dltune.yaml").write_text(json.dumps({"dataloader": {"num_workers": 0}, "job": job}))
 
-    result = dltune(folder, "check")
+    result = dltune(folder, "check", "--json")
 
-    assert result.status == status, result
-    assert (f"--allow-write {folder / 'data.bin'}" in result.stderr) == bool(status)
+    assert result.status == 0 and not result.findings("held-back"), result

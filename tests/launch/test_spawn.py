@@ -23,7 +23,7 @@ class Rows(torch.utils.data.Dataset):
         return torch.zeros(4), index % 10
 
     def __setstate__(self, state):
-        open(f"worker-{os.getpid()}", "w").close()
+        open(f"workers/{os.getpid()}", "w").close()
         time.sleep(3)  # longer than a rerun, however quickly torch is imported
 
     def __getstate__(self):
@@ -31,16 +31,23 @@ class Rows(torch.utils.data.Dataset):
 """
 
 
-def test_reruns_start_no_workers(tmp_path):
+@pytest.fixture
+def workers(tmp_path):
+    """Each worker really leaves a file here."""
+    (tmp_path / "workers").mkdir()
+    return tmp_path / "workers"
+
+
+def test_reruns_start_no_workers(tmp_path, workers):
     (tmp_path / "counting.py").write_text(COUNTING)
     options = ["--batch-size", 8, "--num-workers", 1, "--prefetch-factor", 2]
-    options += ["--start-method", "spawn", "--json"]
+    options += ["--start-method", "spawn", "--json", "--allow-write", workers]
 
     result = dltune(tmp_path, "profile", "counting:Rows", *options)
 
     rates = [one for one in result.record["trials"] if one["dataloader"]["num_workers"]]
     assert result.status == 0 and sum(bool(one.get("samples_per_s")) for one in rates) >= 3, result
-    assert len(list(tmp_path.glob("worker-*"))) <= 3  # to measure, to profile and to rehearse
+    assert 0 < len(list(workers.iterdir())) <= 3  # to measure, to profile and to rehearse
 
 
 @pytest.mark.parametrize("method", UNFORKED)
@@ -75,19 +82,19 @@ class Stream(torch.utils.data.IterableDataset):
 
 @pytest.mark.skipif(ON_WINDOWS, reason="it takes minutes under Wine")
 @pytest.mark.parametrize(("target", "ranks"), [("Stream", 1), ("Rows", 2)])
-def test_kept_workers_give_the_rate_of_new_ones(tmp_path, target, ranks):
+def test_kept_workers_give_the_rate_of_new_ones(tmp_path, workers, target, ranks):
     slow_start = COUNTING[COUNTING.index("    def __setstate__") :]
     (tmp_path / "counting.py").write_text(f"{COUNTING}{STREAM}\n{slow_start}")
     options = ["--batch-size", 8, "--num-workers", 1, "--prefetch-factor", 2, "--json"]
     options += ["--start-method", "spawn", "--persistent-workers", "--nproc-per-node", ranks]
 
-    result = dltune(tmp_path, "profile", f"counting:{target}", *options)
+    result = dltune(tmp_path, "profile", f"counting:{target}", *options, "--allow-write", workers)
 
     rates = [one["samples_per_s"] for one in result.record["trials"] if one.get("samples_per_s")]
     assert result.status == 0 and len(rates) >= 2, result
     # Batches that were queued between the runs would beat what the sleeps allow.
     assert max(rates) < 1.1 * ranks / 0.004
-    assert len(list(tmp_path.glob("worker-*"))) <= 3 * ranks
+    assert 0 < len(list(workers.iterdir())) <= 3 * ranks
 
 
 @pytest.mark.skipif("forkserver" not in UNFORKED, reason="there is no fork server")

@@ -108,7 +108,13 @@ def test_a_write_that_the_guard_refuses_is_no_fault_of_the_script():
 
     seen, _ = go_round(refuse)
 
-    assert seen.findings == [] and "{scratch}" in seen.skipped_checks[0]
+    (finding,) = seen.findings
+    assert (finding.code, finding.severity, finding.remedy) == (
+        "held-back",
+        "warning",
+        "Use {scratch}.",
+    )
+    assert "held back" in seen.skipped_checks[0]
 
 
 @pytest.mark.parametrize(("code", "stands"), [("shared-memory", False), ("device-memory", True)])

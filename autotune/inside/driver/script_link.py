@@ -19,7 +19,7 @@ from autotune.inside.hooks.worker_deaths import deaths
 from autotune.inside.link import Link
 from autotune.wire.frames import Raised, describe, frames_of
 from autotune.wire.heartbeat import Phase
-from autotune.wire.messages import Launch
+from autotune.wire.messages import BEGAN_FILE, Launch
 from autotune.wire.replies import RankError
 
 _STEP_CODE = re.compile(r"torch[/\\](optim|autograd|amp|nn.modules.module\.py)")
@@ -48,6 +48,8 @@ class ScriptLink:
             on_node = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or ranks // self._nodes
             on_node = max(1, min(ranks, on_node))
             rank = distributed.get_rank() if is_distributed() else 0
+            with contextlib.suppress(FileExistsError):
+                (self._launch.folder / BEGAN_FILE).touch(exist_ok=False)
             self.link = Link(self._launch.folder, rank, on_node)
             self.is_first_on_node = not rank % on_node
             deaths.install()

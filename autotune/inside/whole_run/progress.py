@@ -1,11 +1,13 @@
 """How far a script has come: the readings on the way, the report, and when it has to stop."""
 
 import math
+import os
 import pickle
 import shutil
 import threading
 import time
 from collections.abc import Collection
+from pathlib import Path
 
 from autotune.core.units import MIB
 from autotune.inside.driver.device import Device, open_device, open_script_device
@@ -13,6 +15,7 @@ from autotune.inside.link import Link
 from autotune.inside.whole_run.epoch_counter import EpochCounter
 from autotune.inside.whole_run.tally import Tally
 from autotune.wire.appending import append
+from autotune.wire.files import PLAN_VARIABLE, read_plan
 from autotune.wire.replies import Pause
 from autotune.wire.whole_run import RunScript, ScriptReport
 
@@ -20,6 +23,14 @@ WARMING_STEPS = 2
 _MIN_EPOCHS, _OVERRUN = 3, 2.0  # it may take so many times as long to end so many
 _FIRST_READINGS, _LATER_READINGS = 8, 12
 _SPARE_DISK_BYTES = 256 * MIB
+
+
+def _disk_for_writes(scratch: Path) -> tuple[Path, int]:
+    """Return where checkpoints end up, and how much must stay free there."""
+    if PLAN_VARIABLE not in os.environ:
+        return scratch, _SPARE_DISK_BYTES
+    plan = read_plan(os.environ[PLAN_VARIABLE])
+    return Path(plan.layer), plan.spared_bytes
 
 
 class Progress:
@@ -39,7 +50,8 @@ class Progress:
         self._device: Device | None = None
         self.steps = self._epochs_ended = self._steps_in_ended = self._most_written_bytes = 0
         self.started = self._next_reading_at = math.inf
-        self._free_bytes = shutil.disk_usage(link.heartbeats.folder).free
+        self._disk, self._spare_bytes = _disk_for_writes(link.heartbeats.folder)
+        self._free_bytes = shutil.disk_usage(self._disk).free
         self._lacks_disk = False
 
     def begin_pass(self) -> None:
@@ -81,9 +93,9 @@ class Progress:
             self.pause(number)
         # Stop before another epoch's checkpoints could fill the disk.
         before = self._free_bytes
-        self._free_bytes = shutil.disk_usage(self._link.heartbeats.folder).free
+        self._free_bytes = shutil.disk_usage(self._disk).free
         self._most_written_bytes = max(self._most_written_bytes, before - self._free_bytes)
-        self._lacks_disk = self._free_bytes < 2 * self._most_written_bytes + _SPARE_DISK_BYTES
+        self._lacks_disk = self._free_bytes < 2 * self._most_written_bytes + self._spare_bytes
 
     def pause(self, epochs_ended: int = 0) -> None:
         with self._lock:

@@ -1,1 +1,1 @@
-"""Keeping a script's trials from changing the user's files."""
+"""Keeping trials from changing the user's files."""

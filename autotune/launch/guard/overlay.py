@@ -1,129 +1,212 @@
 """A private view of the file system in which writes succeed and are then thrown away."""
 
 import contextlib
-import ctypes
 import os
-import re
-from collections.abc import Iterator, Sequence
+import select
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
-_MS_BIND, _MS_REC, _MS_PRIVATE = 0x1000, 0x4000, 0x40000
-_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, _READ_ONLY = 442, -100, 0x8000, 1
-_KERNEL_FOLDERS = (Path("/dev"), Path("/proc"), Path("/sys"))
-_SOCKET_FOLDER = Path("/run")  # a socket cannot be reached through an overlay
+from autotune.launch.guard import mounts
+from autotune.launch.guard.landlock import can_allow_moves, forbid_writes
+from autotune.launch.guard.layer import Layer
+from autotune.launch.guard.mounts import Mount, bind, handle, mount, set_read_only
+from autotune.wire.files import SHM
+
+KERNEL_FOLDERS = (Path("/dev"), Path("/proc"), Path("/sys"))
+_SOCKET_FOLDER = Path("/run")  # its sockets come and go, and none works through an overlay
+# A container's /proc does not list the sockets that it is lent: those of MPS and of SSSD.
+_LENT_SOCKET_FOLDERS = ("/tmp/nvidia-mps", "/var/lib/sss/pipes")
 
 
-def system_call(name: str, *arguments: object) -> int:
-    """Call the C library, with whole numbers passed at full width."""
-    function = getattr(ctypes.CDLL(None, use_errno=True), name)
-    result = int(function(*(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments)))
-    if result < 0:
-        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
-    return result
+def _is_within(path: Path, folders: Sequence[Path]) -> bool:
+    return any(map(path.is_relative_to, folders))
 
 
-def _mount(source: str, target: Path, kind: str | None, flags: int = 0, options: str = "") -> None:
-    encoded = (os.fsencode(source), os.fsencode(target), kind and kind.encode())
-    system_call("mount", *encoded, flags, options.encode() or None)
-
-
-def _set_read_only(path: Path, read_only: bool, recursive: bool = True) -> None:
-    change = (ctypes.c_uint64 * 4)(_READ_ONLY * read_only, _READ_ONLY * (not read_only), 0, 0)
-    flags = _AT_RECURSIVE * recursive
-    system_call("syscall", _MOUNT_SETATTR, _AT_FDCWD, os.fsencode(path), flags, change, 32)
-
-
-def _enter_private_namespace() -> None:
-    try:
-        system_call("unshare", _CLONE_NEWNS)
-    except OSError:
-        user, group = os.getuid(), os.getgid()
-        system_call("unshare", _CLONE_NEWUSER | _CLONE_NEWNS)
-        Path("/proc/self/setgroups").write_text("deny")
-        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
-        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
-    _mount("none", Path("/"), None, _MS_REC | _MS_PRIVATE)  # so that nothing shows outside
-
-
-def _mounts() -> dict[Path, bool]:
-    """Return each mount point, and whether it is writable."""
-    rows = (line.split(b" ") for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
-    points = {re.sub(rb"\\(\d{3})", lambda m: bytes([int(m[1], 8)]), r[4]): r[5] for r in rows}
-    return {Path(os.fsdecode(point)): mode.startswith(b"rw") for point, mode in points.items()}
-
-
-def _coverable(folder: Path, mount_points: Sequence[Path]) -> Iterator[Path]:
-    """Yield the largest folders with no mount inside them, which an overlay would hide."""
-    if not any(folder in point.parents for point in mount_points):
-        yield folder
-        return
+def _mount_overlay(folder: Path, real: str, upper: str) -> None:
+    Path(upper).chmod(Path(real).stat().st_mode | 0o700)
+    options = f"lowerdir={real},upperdir={upper},workdir={Path(upper).with_name('work')}"
+    # Only root may have folders renamed. For others, an overlay needs attributes of their own.
     with contextlib.suppress(OSError):
-        for child in sorted(folder.iterdir()):
-            is_special = child in (*_KERNEL_FOLDERS, _SOCKET_FOLDER)
-            if not is_special and not child.is_symlink() and child.is_dir():
-                yield from _coverable(child, mount_points)
+        extra = "redirect_dir=on,index=off" if mounts.is_machines_root() else "userxattr,index=off"
+        mount("overlay", folder, "overlay", options=f"{options},{extra}")
+        return
+    mount("overlay", folder, "overlay", options=options)
 
 
-def _handle(path: Path) -> str:
-    """Return a name that keeps meaning the real ``path``, whatever is mounted over it."""
-    return f"/proc/self/fd/{os.open(path, os.O_PATH)}"
+def prepare_layer(layer: Layer, memory_bytes: int) -> None:
+    """Enter a namespace in which the layer can take an overlay's writes, in memory if need be."""
+    mounts.enter_own_namespace()
+    is_in_memory = mounts.holding(layer.files, mounts.mount_table()).kind == "tmpfs"
+    if is_in_memory:
+        memory_bytes = min(memory_bytes, shutil.disk_usage(layer.files).free)
+    if is_in_memory or not _can_take_writes(layer):
+        mount("tmpfs", layer.files, "tmpfs", options=f"size={max(1, memory_bytes)}")
+    if Path(SHM).is_dir():  # as much as is free there, so that it runs out when the real one would
+        shm = shutil.disk_usage(SHM)
+        mount("tmpfs", layer.shm, "tmpfs", options=f"size={max(1, shm.free) if shm.total else 0}")
 
 
-def _cover(folder: Path, real: str, layers: str, number: int) -> None:
-    upper, work = Path(f"{layers}/upper{number}"), Path(f"{layers}/work{number}")
-    upper.mkdir()
-    work.mkdir()
-    upper.chmod(Path(real).stat().st_mode | 0o700)
-    Path(f"{layers}/folder{number}").write_bytes(os.fsencode(folder))  # for `large_copy`
-    options = f"lowerdir={real},upperdir={upper},workdir={work}"
-    for extra in (",redirect_dir=on", ""):  # only root may have folders renamed
-        with contextlib.suppress(OSError):
-            _mount("overlay", folder, "overlay", options=options + extra)
-            return
-    _mount("overlay", folder, "overlay", options=f"{options},userxattr")
-
-
-def _layer_folder(scratch: Path) -> str:
-    """Keep the written files on disk, or in memory where that file system cannot hold a layer."""
-    layers, trial = scratch / "layers", scratch / "trial-layer"
-    for folder in (layers, trial):
-        folder.mkdir()
+def _can_take_writes(layer: Layer) -> bool:
+    trial = layer.files / "trial"
+    for name in ("lower", "upper", "work"):
+        (trial / name).mkdir(parents=True)
     try:
-        _cover(trial, _handle(trial), _handle(layers), -1)
+        _mount_overlay(trial / "lower", handle(trial / "lower"), f"{handle(trial)}/upper")
+        mounts.unmount(trial / "lower")
     except OSError:
-        _mount("tmpfs", layers, "tmpfs")
-    return _handle(layers)
+        return False
+    return True
 
 
-def enter_overlay(working_folder: Path, scratch: Path, writable: Sequence[Path]) -> None:
-    """Make everything read-only but ``writable``, then put overlays wherever possible.
+def _coverable(folder: Path, table: Mapping[Path, Mount]) -> Iterator[Path]:
+    """Yield the largest writable folders with no mount inside them, which an overlay would hide."""
+    inner = [point for point in table if folder in point.parents]
+    home = mounts.holding(folder, table)
+    if home.kind == "autofs":  # to look inside would mount every share
+        for point in inner:
+            if not any(other in point.parents for other in inner):
+                yield from _coverable(point, table)
+    elif not inner:
+        yield from [folder] if home.is_writable else []
+    else:
+        with contextlib.suppress(OSError):
+            for child in sorted(folder.iterdir()):
+                is_special = child in (*KERNEL_FOLDERS, _SOCKET_FOLDER)
+                if not is_special and not os.path.islink(child) and os.path.isdir(child):  # noqa: PTH112, PTH114  (these never raise)
+                    yield from _coverable(child, table)
 
-    Raises ``OSError`` where the system does not allow it.
+
+def _sockets(working_folder: Path) -> Iterator[Path]:
+    rows = Path("/proc/net/unix").read_bytes().splitlines()[1:]
+    names = {os.fsdecode(name) for row in rows for name in row.split(None, 7)[7:]}
+    # A name may be relative to where its server started, which is likely to be here or above.
+    paths = {top / name for name in names for top in (working_folder, *working_folder.parents)}
+    for folder in (*_LENT_SOCKET_FOLDERS, os.environ.get("CUDA_MPS_PIPE_DIRECTORY")):
+        with contextlib.suppress(OSError):
+            paths |= set(Path(folder).iterdir()) if folder else set()
+    for path in paths:
+        with contextlib.suppress(OSError):
+            if path.is_socket() or path.is_fifo():
+                yield path.resolve()
+
+
+class View:
+    """Makes everything read-only but ``kept``, then puts overlays wherever possible.
+
+    The layer must have been prepared. Raises ``OSError`` where the system does not allow it.
     """
-    _enter_private_namespace()
-    kept = [scratch, *writable]
-    before = _mounts()
-    # Give the working folder its own overlay: one higher up cannot copy other users' folders.
-    roots = [Path("/"), Path.home().resolve(), working_folder]
-    found = {one for root in roots if root.is_dir() for one in _coverable(root, [*before])}
-    folders = sorted(one for one in found if not any(one.is_relative_to(path) for path in kept))
-    for path in kept:
-        _mount(str(path), path, None, _MS_BIND | _MS_REC)
-    _set_read_only(Path("/"), True)
-    for point, was_writable in before.items():
-        if was_writable and any(point.is_relative_to(top) for top in (*_KERNEL_FOLDERS, *kept)):
-            with contextlib.suppress(OSError):
-                _set_read_only(point, False, recursive=False)
-    for path in kept:
-        _set_read_only(path, False, recursive=False)
-    layers = _layer_folder(scratch)
-    real = {path: _handle(path) for path in (*folders, *kept)}
-    for number, folder in enumerate(folders):
+
+    def __init__(self, working_folder: Path, layer: Layer, kept: Sequence[Path]) -> None:
+        mounts.enter_own_namespace()
+        self._kept = [layer.folder, *kept]
+        self._before = mounts.mount_table()
+        self.covered: dict[Path, str] = {}  # each with a name for the real folder
+        folders = self._folders(working_folder)
+        self._make_read_only()
+        self._layer_handle = handle(layer.folder)
+        sockets = [one for one in _sockets(working_folder) if _is_within(one, folders)]
+        real = _handles([*folders, *(s for s in sockets if not _is_within(s, self._kept))])
+        real |= {path: handle(path) for path in self._kept}
+        for folder in filter(real.__contains__, folders):
+            self._cover(folder, real[folder])
+        if working_folder.is_relative_to("/dev") and not _is_within(
+            working_folder, [*self.covered]
+        ):
+            raise OSError("/dev is writable, so nothing would protect the working folder")
+        for path in self._kept:
+            bind(real[path], path)
+        for path in sockets:
+            with contextlib.suppress(OSError, KeyError):  # its server has just ended
+                bind(real[path], path)
+
+    def _folders(self, working_folder: Path) -> list[Path]:
+        # Give the working folder its own overlay: one higher up cannot copy other users' folders.
+        roots = [Path("/"), Path(SHM).resolve(), Path.home().resolve(), working_folder]
+        table = {p: one for p, one in self._before.items() if self._kept[0] not in p.parents}
+        found = {one for root in roots if root.is_dir() for one in _coverable(root, table)}
+        return sorted(one for one in found if not _is_within(one, self._kept))
+
+    def _make_read_only(self) -> None:
+        for path in self._kept:
+            bind(str(path), path)
+        set_read_only(Path("/"), True, recursive=True)
+        for point, one in self._before.items():
+            if one.is_writable and _is_within(point, (*KERNEL_FOLDERS, *self._kept)):
+                with contextlib.suppress(OSError):
+                    set_read_only(point, False)
+        for path in self._kept:
+            set_read_only(path, False)
+
+    def _cover(self, folder: Path, real: str) -> bool:
+        upper = Layer(Path(self._layer_handle)).upper(folder)
         try:
-            _cover(folder, real[folder], layers, number)
+            _mount_overlay(folder, real, str(upper))
         except OSError:
-            if folder == working_folder and folder.is_relative_to("/dev"):
-                raise  # /dev is writable, so nothing else would protect it
-    for path in kept:
-        _mount(real[path], path, None, _MS_BIND | _MS_REC)
+            return False
+        self.covered[folder] = real
+        return True
+
+    def guard_late_mounts(self) -> None:
+        """Let the job see what is mounted from now on, as by an automounter, but not change it."""
+        outer = {p: one for p, one in self._before.items() if not _is_within(p, KERNEL_FOLDERS)}
+        if not any(one.follows_outside for one in outer.values()):
+            return
+        self._start_watcher()
+        automounts = [point for point, one in outer.items() if one.kind == "autofs"]
+        # The job itself triggers these, so it could write before the watcher has acted.
+        if automounts and can_allow_moves():
+            forbid_writes([*KERNEL_FOLDERS, *self._kept, *self.covered])
+        else:
+            for point in automounts:
+                with contextlib.suppress(OSError):
+                    mounts.stop_following(point)
+
+    def _start_watcher(self) -> None:
+        """It is no child of the command, which might wait for all of its children."""
+        command = os.getpid()
+        if child := os.fork():
+            os.waitpid(child, 0)
+            return
+        try:
+            if not os.fork():
+                self._watch(command)
+        finally:
+            os._exit(0)
+
+    def _watch(self, command: int) -> None:
+        os.closerange(0, 3)
+        events = select.poll()
+        events.register(os.open(mounts.MOUNT_TABLE, os.O_RDONLY), select.POLLPRI)
+        events.register(ended := os.pidfd_open(command), select.POLLIN)
+        known = dict(self._before)
+        while True:
+            for point, one in sorted(mounts.mount_table().items()):
+                is_known = point in self.covered or (
+                    point in known and known[point].number == one.number
+                )
+                if not (is_known or _is_within(point, (*KERNEL_FOLDERS, *self._kept))):
+                    with contextlib.suppress(OSError):
+                        self._take_in(point, one)
+                    known[point] = mounts.mount_table().get(point, one)
+            if ended in dict(events.poll()):
+                return
+
+    def _take_in(self, point: Path, late: Mount) -> None:
+        # Below an overlay, it has arrived out of sight, in the real folder.
+        over = max(filter(point.is_relative_to, self.covered), key=str, default=None)
+        if point.is_socket():  # one of ours
+            return
+        real = handle(f"{self.covered[over]}/{point.relative_to(over)}" if over else point)
+        set_read_only(real, True, recursive=True)
+        point.mkdir(parents=True, exist_ok=True)
+        if not (late.is_writable and late.kind != "autofs" and self._cover(point, real)) and over:
+            bind(real, point)
+
+
+def _handles(paths: Sequence[Path]) -> dict[Path, str]:
+    found = {}
+    for path in paths:
+        with contextlib.suppress(OSError):
+            found[path] = handle(path)
+    return found

@@ -35,7 +35,7 @@ class Windows(System):
     loopback = None
 
     def temporary_folder(self) -> Path:
-        return Path(tempfile.gettempdir())
+        return Path(tempfile.gettempdir()).resolve()  # the write guard knows no short names
 
     def socket_address(self, folder: Path) -> str | None:
         return None  # for a named pipe

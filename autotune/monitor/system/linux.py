@@ -4,10 +4,12 @@ import contextlib
 import os
 import platform
 import re
+import stat
+from collections.abc import Collection
 from pathlib import Path
 
 from autotune.core.units import KIB
-from autotune.monitor.system.portable import Pages, Resident, System
+from autotune.monitor.system.portable import Pages, Resident, System, Use
 
 _SYSTEM_CALLS = {"x86_64": (0, 1, 202), "aarch64": (63, 64, 98)}
 _READ_CALL, _WRITE_CALL, _FUTEX_CALL = _SYSTEM_CALLS.get(platform.machine(), (-2, -2, -2))
@@ -108,6 +110,29 @@ class Linux(System):
         except OSError:
             return None if self._refuses(pid) else {}
         return shared
+
+    def held_files(self, pid: int) -> dict[str, Use]:
+        held = {}
+        with contextlib.suppress(OSError):
+            for link in Path(f"/proc/{pid}/fd").iterdir():
+                with contextlib.suppress(OSError):
+                    mode = link.lstat().st_mode  # a link's own permissions tell how it was opened
+                    if mode & stat.S_IWUSR and link.is_file():
+                        use = Use.UPDATING if mode & stat.S_IRUSR else Use.WRITING
+                        held[str(link.readlink())] = use
+        # Before Linux 6.8, a file mapped through an overlay is named from that overlay's top.
+        mapped = tuple(re.findall(r"(?m)^\S+ ...s .*? (/.*)$", _read(pid, "maps") if held else ""))
+        return {path: Use.MAPPED if path.endswith(mapped) else use for path, use in held.items()}
+
+    def privately_changed(self, pid: int, paths: Collection[str]) -> list[str]:
+        pattern = r"(?m)^\S+ rw.p .*? (/.*)\n(?:.*\n)*?Anonymous: +(\d+)"
+        changed = tuple(name for name, kib in re.findall(pattern, _read(pid, "smaps")) if int(kib))
+        return [path for path in paths if path.endswith(changed)]
+
+    def written_bytes(self, pid: int) -> int:
+        return max(
+            map(int, re.findall(r"(?m)^(?:wchar|write_bytes): (\d+)", _read(pid, "io"))), default=0
+        )
 
     def descriptor_count(self, pid: int) -> int | None:
         count = super().descriptor_count(pid)

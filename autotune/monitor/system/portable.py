@@ -3,7 +3,8 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
 import psutil
@@ -24,6 +25,14 @@ class Pages(NamedTuple):
     heap_share_bytes: int = 0
     private_bytes: int = 0
     shm_share_bytes: int = 0
+
+
+class Use(Enum):
+    """How a process holds a file."""
+
+    WRITING = auto()  # and not reading, as with a log
+    UPDATING = auto()  # through buffers that are lost if the process is killed
+    MAPPED = auto()  # which loses nothing
 
 
 def ask(pid: int, read: Callable[[psutil.Process], ValueT], if_gone: ValueT) -> ValueT | None:
@@ -129,6 +138,17 @@ class System:
     def files_being_written(self, pid: int) -> list[str]:
         held: list[Any] = ask(pid, psutil.Process.open_files, []) or []
         return [one.path for one in held if getattr(one, "mode", "r") != "r"]
+
+    def held_files(self, pid: int) -> dict[str, Use]:
+        """Return the files that it has open for writing, by the paths that it knows."""
+        return {}
+
+    def privately_changed(self, pid: int, paths: Collection[str]) -> list[str]:
+        """Return those of these files to whose private mapping it has written."""
+        return []
+
+    def written_bytes(self, pid: int) -> int:
+        return 0
 
     def cpu_s(self, pid: int) -> float | None:
         return ask(pid, lambda process: sum(process.cpu_times()[:2]), 0.0)

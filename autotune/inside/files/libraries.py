@@ -1,0 +1,236 @@
+"""Libraries that open files in native code, where Python's own functions do not see them.
+
+Each is given the redirected path, and a large file read-only: an overlay copies a file whole when
+it is opened for writing. The kernel's guard stands behind all others.
+"""
+
+# ruff: noqa: PTH102, PTH108, PTH112, PTH118, PTH120  (pathlib is slow to import)
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from autotune.inside.files.replacing import replace
+from autotune.inside.files.writes import Writes
+from autotune.wire.files import SHM
+
+_NEW = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+_UPDATE = os.O_RDWR | os.O_CREAT
+_HDF5_FLAGS = {"w": _NEW, "w-": _NEW | os.O_EXCL, "x": _NEW | os.O_EXCL, "r+": os.O_RDWR}
+# By module: a function, the position of its path, and whether it saves.
+_PATH_FUNCTIONS = {
+    "cv2": [("imread", 0, False), ("imwrite", 0, True)],
+    "pyarrow": [("memory_map", 0, False)],
+    "safetensors": [("safe_open", 0, False), ("serialize_file", 1, True)],
+}
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+
+
+def _to_read(writes: Writes, path: Any) -> Any:
+    return writes.find(path).shown if writes.view else path
+
+
+def _to_write(writes: Writes, path: Any, flags: int) -> Any:
+    place = writes.find(path)
+    with writes.writing(place):
+        return writes.for_opening(place, flags) if writes.view else path
+
+
+def _torch_save(writes: Writes, module: Any) -> None:
+    own = module._open_zipfile_writer
+
+    def open_writer(file: Any, *arguments: Any, **options: Any) -> Any:
+        if isinstance(file, str | os.PathLike):
+            try:
+                os.close(writes.open(file, _NEW, 0o666))
+                file = _to_read(writes, file)
+            except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+                file = _to_read(writes, file)  # torch has its own words for these
+        return own(file, *arguments, **options)
+
+    replace(module, "_open_zipfile_writer", open_writer)
+
+
+def _torch_mapped_load(writes: Writes, module: Any) -> None:
+    own = module.UntypedStorage.from_file
+
+    def from_file(filename: str, shared: bool = False, nbytes: int = 0) -> Any:
+        if shared and not writes.borrows(writes.find(filename)):
+            return own(_to_write(writes, filename, _UPDATE), True, nbytes)
+        return own(_to_read(writes, filename), False, nbytes)
+
+    module.UntypedStorage.from_file = staticmethod(from_file)
+
+
+def _path_functions(writes: Writes, module: Any) -> None:
+    def call(own: Any, position: int, saves: bool, *arguments: Any, **options: Any) -> Any:
+        given = list(arguments)
+        if len(given) > position and isinstance(path := given[position], str | os.PathLike):
+            given[position] = _to_write(writes, path, _NEW) if saves else _to_read(writes, path)
+        return own(*given, **options)
+
+    for name, position, saves in _PATH_FUNCTIONS[module.__name__] if writes.view else ():
+        replace(module, name, functools.partial(call, getattr(module, name), position, saves))
+
+
+def _hdf5(writes: Writes, module: Any) -> None:
+    own = module.make_fid
+
+    def make_fid(name: Any, mode: str, size: Any, access: Any, *rest: Any, **options: Any) -> Any:
+        if access.get_driver() == module.h5fd.fileobj_driver:
+            return own(name, mode, size, access, *rest, **options)
+        if mode in ("r+", "a") and writes.borrows(writes.find(name)):
+            mode, size = "r", None
+        if mode == "r":
+            name = _to_read(writes, name)
+        else:
+            name = _to_write(writes, name, _HDF5_FLAGS.get(mode, _UPDATE))
+        return own(os.fsencode(name), mode, size, access, *rest, **options)
+
+    replace(module, "make_fid", make_fid)
+
+
+def _lmdb(writes: Writes, module: Any) -> None:
+    own, own_class = module.open, module.Environment
+    names = ("map_size", "subdir", "readonly", "metasync", "sync", "map_async", "mode", "create")
+
+    def open_store(path: Any, *arguments: Any, **options: Any) -> Any:
+        if len(arguments) > len(names):
+            return own(path, *arguments, **options)
+        options |= dict(zip(names, arguments, strict=False))
+        path, has_folder = os.fsdecode(path), options.get("subdir", True)
+        data = os.path.join(path, "data.mdb") if has_folder else path
+        if not options.get("readonly") and writes.borrows(writes.find(data)):
+            options |= {"readonly": True, "writemap": False}
+        if not writes.find(data).upper:
+            return own(path, **options)
+        if options.get("readonly"):  # the lock file is beside the data, which may be the user's
+            data, options["lock"] = _to_read(writes, data), False
+        else:
+            if has_folder and options.get("create", True) and not os.path.isdir(path):
+                os.mkdir(path)
+            data = _to_write(writes, data, _UPDATE)
+        return own(os.path.dirname(data) if has_folder else data, **options)
+
+    class Kind(type):
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, own_class)
+
+    class Environment(metaclass=Kind):
+        __new__ = staticmethod(lambda cls, *arguments, **options: open_store(*arguments, **options))
+
+    replace(module, "open", open_store)
+    module.Environment = Environment
+
+
+def _sqlite(writes: Writes, module: Any) -> None:
+    own = module.connect
+
+    def connect(database: Any, *arguments: Any, **options: Any) -> Any:
+        name = os.fsdecode(database)
+        if name in ("", ":memory:") or name.startswith("file:"):
+            return own(database, *arguments, **options)
+        if writes.borrows(place := writes.find(name)):
+            from pathlib import Path
+
+            return own(
+                f"{Path(place.path).as_uri()}?mode=ro", *arguments, **options | {"uri": True}
+            )
+        return own(_to_write(writes, name, _UPDATE), *arguments, **options)
+
+    replace(module, "connect", connect)
+
+
+def _mapped_files(writes: Writes, module: Any) -> None:
+    own = module.mmap
+
+    class Kind(type):
+        def __instancecheck__(cls, value: object) -> bool:
+            return (
+                isinstance(value, own) if cls is module.mmap else super().__instancecheck__(value)
+            )
+
+    class mmap(own, metaclass=Kind):  # type: ignore[misc, valid-type]
+        """Maps a file that was given read-only so that writes stay in this process."""
+
+        def __new__(cls, fileno: int, length: int, *arguments: Any, **options: Any) -> Any:
+            status = os.fstat(fileno) if writes.borrowed and fileno >= 0 else None
+            is_borrowed = status and (status.st_dev, status.st_ino) in writes.borrowed
+            if is_borrowed and options.get("access") != module.ACCESS_READ:
+                arguments, options = (), _private(module) | {"offset": options.get("offset", 0)}
+            return own.__new__(own if cls is mmap else cls, fileno, length, *arguments, **options)
+
+    module.mmap = mmap
+
+
+def _private(module: Any) -> dict[str, int]:
+    if sys.platform == "win32":
+        return {"access": module.ACCESS_COPY}
+    return {"flags": module.MAP_PRIVATE | _MAP_NORESERVE}  # or it would have to fit in memory
+
+
+def _shared_memory(writes: Writes, module: Any) -> None:
+    """On Linux these are files in /dev/shm."""
+    if sys.platform != "linux":
+        return
+
+    def shm_open(path: str, flags: int, mode: int = 0o777) -> int:
+        return writes.open(f"{SHM}/{path.lstrip('/')}", flags, mode)
+
+    replace(module, "shm_open", shm_open)
+    replace(module, "shm_unlink", lambda path: os.unlink(f"{SHM}/{path.lstrip('/')}"))
+
+
+_PATCHES: dict[str, Callable[[Writes, Any], None]] = {
+    "torch.serialization": _torch_save,
+    "torch.storage": _torch_mapped_load,
+    "h5py._hl.files": _hdf5,
+    "lmdb": _lmdb,
+    "sqlite3": _sqlite,
+    "mmap": _mapped_files,
+    "_posixshmem": _shared_memory,
+    **dict.fromkeys(_PATH_FUNCTIONS, _path_functions),
+}
+
+
+class _Finder:
+    """Has each library patched as soon as it has been imported."""
+
+    def __init__(self, writes: Writes) -> None:
+        self._writes, self._finding = writes, set[str]()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in _PATCHES or name in self._finding:
+            return None
+        self._finding.add(name)  # another finder may ask us in turn
+        try:
+            spec: Any = next(filter(None, (f.find_spec(name, path) for f in sys.meta_path)), None)
+        finally:
+            self._finding.discard(name)
+        if spec and spec.loader:
+            spec.loader = _Loader(spec.loader, functools.partial(_PATCHES[name], self._writes))
+        return spec
+
+
+class _Loader:
+    """Wraps a loader, since built-in modules all share theirs."""
+
+    def __init__(self, own: Any, patch: Callable[[Any], None]) -> None:
+        self._own, self._patch = own, patch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._own, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._own
+        self._own.exec_module(module)
+        with contextlib.suppress(AttributeError):  # another version: the kernel's guard remains
+            self._patch(module)
+
+
+def patch_on_import(writes: Writes) -> None:
+    for name in _PATCHES.keys() & sys.modules.keys():
+        _PATCHES[name](writes, sys.modules[name])
+    sys.meta_path.insert(0, _Finder(writes))

@@ -1,0 +1,255 @@
+"""What the guard puts in a job's way. It is cleared for the next launch, or else it is named."""
+
+import contextlib
+import errno
+import os
+import re
+import time
+from collections.abc import Collection
+from pathlib import Path
+
+from autotune.core import shell
+from autotune.core.held_writes import WriteHeldBack
+from autotune.core.job import Job
+from autotune.core.units import MIB, format_size
+from autotune.launch.guard.kept_layer import KeptLayer
+from autotune.launch.guard.layer import LANDLOCK, OVERLAY
+from autotune.launch.guard.leftovers import is_unchanged
+from autotune.launch.guard.stopped import (
+    failed_calls,
+    is_writable_alone,
+    narrowest_option,
+    says_read_only,
+)
+from autotune.monitor.processes import descendants
+from autotune.monitor.system import system
+from autotune.wire.files import (
+    SHM,
+    FilePlan,
+    Note,
+    is_large,
+    is_under,
+    nearest,
+    read_plan,
+    redirected_to,
+)
+
+_LOOK_INTERVAL_S, _LOOK_CPU_SHARE = 0.25, 0.01
+_SLIGHT_SHARE = 0.1  # of the memory limit, which is that much below what is free
+_SLOW_COPY_BYTES = 256 * MIB
+_ERRORS_OF = {
+    OVERLAY: (errno.EROFS, errno.EOVERFLOW, errno.EXDEV),
+    LANDLOCK: (errno.EACCES, errno.EXDEV),
+}
+# How torch's and Rust's native code say that they could not write, with no path.
+_NAMELESS = {
+    OVERLAY: re.compile("Value too large for defined data type"),
+    LANDLOCK: re.compile(r"strerror: Permission denied|Permission denied \(os error 13\)"),
+}
+
+
+class Cleared(WriteHeldBack):
+    """The next launch will not meet this obstacle. It is a refusal only if there can be none."""
+
+
+def _size(path: str) -> int:
+    with contextlib.suppress(OSError):
+        return Path(path).stat().st_size
+    return 0
+
+
+class Obstacles:
+    def __init__(self, kept: KeptLayer, job: Job, limit_bytes: int) -> None:
+        self._kept, self._job, self._limit_bytes = kept, job, limit_bytes
+        self.cached: set[Path] = set()
+        self.copied: set[str] = set()  # before each launch
+        self.foreign: set[str] = set()  # taken over before each launch
+        self.always_redirects = False
+        self._late_mounts: set[str] = set()
+        self._borrowed: dict[str, Note] = {}
+        self._stopped: list[Note] = []
+        self._judged = 0  # of those
+        self._large_in_layer: set[Path] = set()
+        self._looks, self._next_look_at, self._used_bytes = 0, 0.0, 0
+        self._plan_file = Path()
+
+    def follow(self, plan: FilePlan, plan_file: Path) -> None:
+        """A launch begins. It writes to the file what it has covered."""
+        self._plan, self._plan_file = plan, plan_file
+        self.read_notes()
+        self._borrowed, self._stopped, self._judged = {}, [], 0
+
+    @property
+    def plan(self) -> FilePlan:
+        if not self._plan.covered:
+            with contextlib.suppress(OSError, ValueError):
+                self._plan = read_plan(str(self._plan_file))
+        return self._plan
+
+    def read_notes(self) -> None:
+        for note in self._kept.new_notes():
+            if note.kind == "cached":
+                self.cached.add(Path(note.path))
+            elif note.kind == "borrowed":
+                self._borrowed.setdefault(note.path, note)
+            else:
+                self._stopped.append(note)
+
+    def watch(self, root_pid: int, host_bytes: int) -> None:
+        """Raise if the running launch has met an obstacle, even one that it has not reported."""
+        self._require_room(host_bytes)
+        self.read_notes()
+        new, self._judged = self._stopped[self._judged :], len(self._stopped)
+        for note in new:
+            with contextlib.suppress(_Stopped):  # the job may do without that file
+                self._judge(note, is_certain=True)
+        if self._borrowed and (started := time.monotonic()) >= self._next_look_at:
+            self._look_for_private_writes(root_pid)
+            pause_s = (time.monotonic() - started) / _LOOK_CPU_SHARE
+            self._next_look_at = started + max(_LOOK_INTERVAL_S, pause_s)
+
+    def _look_for_private_writes(self, root_pid: int) -> None:
+        """Left alone, they would look like a leak, and other workers would not see them."""
+        self._looks += 1
+        if family := descendants(root_pid):
+            pid = family[-self._looks % len(family)].pid
+            if changed := system.privately_changed(pid, self._borrowed):
+                raise self._copy_first(changed, None)
+
+    def _require_room(self, host_bytes: int = 0, location: str | None = None) -> None:
+        kept = self._kept
+        in_memory_bytes = kept.used_bytes if kept.is_in_memory else 0
+        is_over = host_bytes <= self._limit_bytes < host_bytes + in_memory_bytes
+        is_over &= in_memory_bytes > _SLIGHT_SHARE * self._limit_bytes
+        if is_over or kept.room_bytes <= 0:
+            raise self._out_of_room("what the job writes, or opens for writing", location)
+
+    def _out_of_room(
+        self, what: str, location: str | None, paths: Collection[str] = ()
+    ) -> WriteHeldBack:
+        kept = self._kept
+        folder = kept.layer.folder.parent
+        where = (
+            f"in memory, since {folder} is no plain disk" if kept.is_in_memory else f"in {folder}"
+        )
+        options = " ".join(f"--allow-write {shell.quote(path)}" for path in paths)
+        return WriteHeldBack(
+            f"The write guard has no room for {what}: it keeps trials' writes {where}.",
+            "Set TMPDIR to a folder on a larger local disk, or let trials really write: "
+            f"{options or '--allow-write PATH'}",
+            location,
+        )
+
+    def _copy_first(self, paths: Collection[str], location: str | None) -> WriteHeldBack:
+        """The job really writes to these large files."""
+        first = min(paths)
+        location = location or self._borrowed[first].location
+        size_bytes = sum(map(_size, paths))
+        if 2 * size_bytes > self._kept.room_bytes + self._kept.spared_bytes:
+            return self._out_of_room(
+                f"a copy of {first} ({format_size(size_bytes)})", location, [first]
+            )
+        self.copied |= set(paths)
+        return Cleared(*self._words(first), location)
+
+    def has_copied(self) -> bool:
+        """Whether the overlay has copied a large file since this was last asked."""
+        before, self._used_bytes = self._used_bytes, self._kept.used_bytes
+        if not is_large("", self._used_bytes - before):
+            return False
+        known = len(self._large_in_layer)
+        for real, upper in self._kept.entries():
+            if is_large(str(real), min(_size(str(upper)), _size(str(real)))):
+                self._large_in_layer.add(real)
+                if is_unchanged(real, upper.lstat()):
+                    self.copied.add(str(real))
+        return len(self._large_in_layer) > known
+
+    def require_not_copying(self, pid: int, location: str | None) -> None:
+        """A process that seems to hang may be waiting for the overlay's copy, which has no name."""
+        if self._kept.guard != OVERLAY or system.written_bytes(pid) < _SLOW_COPY_BYTES:
+            return
+        named_bytes = sum(_size(str(upper)) for _, upper in self._kept.entries())
+        if self._kept.used_bytes - named_bytes >= _SLOW_COPY_BYTES:
+            raise WriteHeldBack(
+                "The job opens a large file for writing, and the write guard's copy is slow.",
+                "Open it read-only, or let trials really change it: --allow-write PATH",
+                location,
+            )
+
+    def require_blameless(self, error: str, location: str | None) -> None:
+        """Raise if the guard has caused the error with this text."""
+        self.read_notes()
+        self._require_room(location=location)
+        for note in reversed(self._stopped):
+            if os.strerror(note.errno or 0) in error:
+                self._judge(note, is_certain=True)
+        for note in failed_calls(error):
+            self._judge(note._replace(location=location), is_certain=False)
+        waiting = [path for path in self._borrowed if path not in self.copied]
+        if waiting and says_read_only(error):
+            named = [path for path in waiting if Path(path).name in error]
+            raise self._copy_first(named or waiting, location)
+        if (nameless := _NAMELESS.get(self._kept.guard)) and nameless.search(error):
+            words = ("The write guard stopped a write.", self._remedy("--allow-write PATH"))
+            if self._kept.guard == OVERLAY and (folder := str(Path.cwd())) not in self.foreign:
+                self.foreign.add(folder)
+                raise Cleared(*words, location)
+            raise WriteHeldBack(*words, location)
+
+    def _judge(self, note: Note, is_certain: bool) -> None:
+        """``is_certain`` says that the call was a write, and not just named in some text."""
+        path, guard = note.path, self._kept.guard
+        if nearest(path, self.plan.writable) or _is_device(path):
+            return
+        if note.errno == errno.ENOSPC and is_large(path, size_bytes := _size(path)):
+            raise self._out_of_room(
+                f"a copy of {path} ({format_size(size_bytes)})", note.location, [path]
+            )
+        if note.errno == errno.ENOENT:
+            self._require_not_redirected(note)
+        is_late_mount = guard == OVERLAY and note.errno == errno.ELOOP and os.path.exists(path)  # noqa: PTH110
+        if is_late_mount and path not in self._late_mounts:  # and that look has mounted it
+            self._late_mounts.add(path)
+            raise Cleared(f"The write guard hid {path}.", "Run the command again.", note.location)
+        is_guards = note.errno in _ERRORS_OF.get(guard, ())
+        is_guards |= is_certain and note.errno == errno.EACCES
+        if is_guards and is_writable_alone(Path(path)):
+            raise (Cleared if self._clear(note) else _Stopped)(*self._words(path), note.location)
+
+    def _require_not_redirected(self, note: Note) -> None:
+        path, redirected = note.path, self.plan.redirected
+        upper = Path(redirected_to(path, redirected)) if redirected else None
+        if upper and self._kept.reach(upper).exists() and not os.path.lexists(path):
+            message = f"The write guard redirected {path}, which only Python's own calls then find."
+            raise _Stopped(message, self._words(path)[1], note.location)
+
+    def _clear(self, note: Note) -> bool:
+        if self._kept.guard != OVERLAY or note.errno == errno.EXDEV:
+            return False
+        if note.errno == errno.EOVERFLOW:
+            is_new = note.path not in self.foreign and bool(self.plan.covered)
+            self.foreign.add(note.path)
+            return is_new
+        was_redirecting, self.always_redirects = self.always_redirects, True
+        return not was_redirecting
+
+    def _words(self, path: str) -> tuple[str, str]:
+        message = f"The write guard stopped a write to {path}."
+        allowed = [str(Path(one).expanduser().resolve()) for one in self._job.allow_write]
+        if nearest(path, allowed) and not Path(path).is_file():  # in the script's own epochs
+            return message, self._remedy(f"create it, and pass --allow-write {shell.quote(path)}")
+        return message, self._remedy(narrowest_option(Path(path)))
+
+    def _remedy(self, option: str) -> str:
+        if self._job.command:
+            return f"Point that output at {{scratch}}, or let trials really write it: {option}"
+        return f"Let trials really write it: {option}"
+
+
+class _Stopped(WriteHeldBack):
+    """It matters only if the job fails of it."""
+
+
+def _is_device(path: str) -> bool:
+    return any(is_under(path, one) for one in ("/dev", "/proc", "/sys")) and not is_under(path, SHM)

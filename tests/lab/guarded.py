@@ -1,0 +1,24 @@
+"""Runs a Python file under the write guard as a launch does, but with no torch and no trials.
+
+python guarded.py FILE [ALLOWED_PATH...]
+"""
+
+import sys
+import time
+
+from autotune.core.job import Job
+from autotune.launch.node import Node
+from autotune.launch.process_tree import ProcessTree
+
+node = Node(Job(target="a:b", allow_write=sys.argv[2:]), print)
+tree = ProcessTree()
+try:
+    node._files.start(tree, [sys.executable, sys.argv[1]], {})
+    while tree.exit_status() is None:
+        time.sleep(0.02)
+    print(tree.output_since(0), end="")
+    print(node._files._kept.guard, tree.output_size(), file=sys.stderr)
+    sys.exit(tree.exit_status())
+finally:
+    tree.close()
+    node.close()
