@@ -19,7 +19,7 @@ _TRAINER_PLACE = 2  # the places before it hold the instructions
 STACK_SIGNAL: int | None = (
     signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR1", None)
 )
-STACK_THREAD = "dltune"  # the name of the thread that gives stacks where no signal does
+STACK_THREAD = "dltune-stacks"  # the thread that gives stacks where no signal does
 OUTPUT_IS_BLOCKED = "Output is blocked"  # heads a stack, where there is no such signal
 
 

@@ -204,7 +204,7 @@ def test_they_hold_through_a_frameworks_copies(tmp_path, framework):
 @pytest.mark.faults
 def test_check_does_not_warn_of_settings_that_run_applies(tmp_path):
     command = ["dltune", "run", "--", *script(tmp_path, "--epochs 100000")]
-    write(tmp_path, job={"command": command, "epochs": 3})
+    write(tmp_path, job={"command": command, "epochs": 3} | naming_the_loader(tmp_path))
 
     result = dltune(tmp_path, "check", "--json")
 

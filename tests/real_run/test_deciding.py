@@ -14,6 +14,7 @@ from autotune.diagnose import applying
 from autotune.stages.own_words import own_words
 from autotune.wire.applying import Candidate, Why, decide
 from autotune.wire.handles import Handle
+from autotune.wire.mark import LoaderMark
 from autotune.wire.real_run import Applied
 from autotune.wire.settings import Settings
 
@@ -92,6 +93,21 @@ def test_a_loader_that_is_not_known_for_sure_keeps_its_data():
 
     assert (indexed, stream) == (Settings(8, 4, True, False, 4), Settings(8, 2, True, False, 4))
     assert decided(config, own)[0] == Settings(**config.dataloader)
+
+
+@pytest.mark.parametrize(
+    ("config", "dataset", "call", "expected"),
+    [
+        (TUNED, "Rows", "train.py:main:edited", Settings(**FILE)),
+        (TUNED, "Others", "train.py:main:0", Settings(16, 4, False, False, 4)),
+        (TUNED, "Rows", "train.py:other:1", Settings(16)),
+        (Config(dataloader=FILE), "Rows", "train.py:main:0", Settings(16, 4, False, False, 4)),
+    ],
+)
+def test_check_can_tell_what_run_would_apply(config, dataset, call, expected):
+    script = SimpleNamespace(location="train.py:3", mark=LoaderMark(dataset, (call,), True))
+
+    assert run_plan.settings_under_run(config, Settings(16), script, is_stream=False) == expected
 
 
 def test_a_flag_in_place_of_a_placeholder_wins():

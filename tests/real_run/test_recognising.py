@@ -178,6 +178,19 @@ def test_another_script_or_dataset_is_not_known_for_sure(
     assert Script(tmp_path / file, text, older).settings == [from_an_older_file]
 
 
+def test_a_library_builds_every_scripts_loader_with_the_same_calls(tmp_path):
+    library = tmp_path / "site-packages" / "library.py"
+    library.parent.mkdir()
+    library.write_text(
+        "def fit(make, rows, n=3): return fit(make, rows, n - 1) if n else make(rows, 8)"
+    )
+    text = f"import runpy\nrunpy.run_path({str(library)!r})['fit'](Loader, Rows())"
+    sought = Script(tmp_path / "train.py", text).sought(0)
+
+    assert Script(tmp_path / "train.py", f"{text}  # edited", sought).settings == [TUNED]
+    assert Script(tmp_path / "finetune.py", text, sought).settings == [GUESSED]
+
+
 @pytest.mark.parametrize(
     ("loader", "workers"),
     [

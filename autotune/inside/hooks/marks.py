@@ -17,7 +17,14 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from autotune.inside.hooks.settings import TorchLoader, length_of, only_groups_indices
-from autotune.wire.frames import Frame, frames_of, is_internal, source_line, user_location
+from autotune.wire.frames import (
+    Frame,
+    frames_of,
+    is_internal,
+    is_users_file,
+    source_line,
+    user_location,
+)
 from autotune.wire.mark import LoaderMark
 
 _CALLS, _REBUILDING_FRAMES, _MAX_PLACES = 3, 14, 4096
@@ -41,7 +48,7 @@ class Fit(IntEnum):
     """How well the calls that built a loader agree with a mark's."""
 
     NONE = 0
-    DOUBTFUL = 1  # a line differs, and it may be in another script
+    DOUBTFUL = 1  # it may be in another script
     EDITED = 2
     EXACT = 3
 
@@ -51,7 +58,7 @@ class Site:
     """Where and how a loader was built."""
 
     location: str
-    calls: tuple[Frame, ...]  # innermost first
+    calls: tuple[Frame, ...]  # innermost first; after three of a library's, the user's own
     dataset: str
     sampler: str
     shuffles: bool
@@ -64,8 +71,11 @@ class Site:
         """``scripts`` stand in for the files of a mark that names none."""
         if self.shuffles != mark.shuffles or bool(self.calls) != bool(mark.built_by):
             return Fit.NONE
-        pairs = zip(self.calls, mark.built_by, strict=False)
-        fit = min((_fit(frame, marked, scripts) for frame, marked in pairs), default=Fit.EXACT)
+        pairs = list(zip(self.calls, mark.built_by, strict=False))
+        fits = [_fit(frame, marked, scripts) for frame, marked in pairs[:_CALLS]]
+        if any(not marked.startswith(f"{Path(f.file).name}:") for f, marked in pairs[_CALLS:]):
+            fits.append(Fit.DOUBTFUL)
+        fit = min(fits, default=Fit.EXACT)
         return Fit.NONE if fit < Fit.EXACT and self.is_for_evaluation() else fit
 
     def has_line_of(self, mark: LoaderMark) -> bool:
@@ -105,9 +115,13 @@ def _fit(frame: Frame, marked: str, scripts: Collection[str]) -> Fit:
 def site_of(loader: TorchLoader) -> Site:
     """Call this while the loader is being built."""
     frames = [one for one in frames_of(sys._getframe(1)) if not _is_subclass_init(one, loader)]
-    calls = tuple(one for one in reversed(frames) if not is_internal(one))[:_CALLS]
+    calls = [one for one in reversed(frames) if not is_internal(one)]
+    if not any(is_users_file(one.file) for one in calls[:_CALLS]):  # the same in every script
+        calls[_CALLS:] = [one for one in calls if is_users_file(one.file)][:1]
+    else:
+        del calls[_CALLS:]
     kinds = (type(loader.dataset).__name__, type(loader.sampler).__name__)
-    return Site(user_location(frames) or "?", calls, *kinds, shuffles(loader))
+    return Site(user_location(frames) or "?", tuple(calls), *kinds, shuffles(loader))
 
 
 def _is_subclass_init(frame: Frame, loader: TorchLoader) -> bool:

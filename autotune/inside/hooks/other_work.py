@@ -16,7 +16,8 @@ from autotune.inside.hooks.patches import is_being_spawned
 from autotune.wire.real_run import TRAINER_VARIABLE
 
 # The script, module or code that this Python was started with.
-_PROGRAM = PurePath(sys.orig_argv[-len(sys.argv) :][0][:256]).name if sys.orig_argv else ""
+_WORD = next(iter(sys.orig_argv[-len(sys.argv) :]), "")
+_PROGRAM = PurePath(_WORD).name.removesuffix(".__main__")[:256]
 
 
 class _Trainer(NamedTuple):
