@@ -114,7 +114,7 @@ class Obstacles:
         if family := descendants(root_pid):
             pid = family[-self._looks % len(family)].pid
             if changed := system.privately_changed(pid, self._borrowed):
-                raise self._copy_first(changed, None)
+                raise self._copy_first(changed)
 
     def _require_room(self, host_bytes: int = 0, location: str | None = None) -> None:
         kept = self._kept
@@ -140,10 +140,10 @@ class Obstacles:
             location,
         )
 
-    def _copy_first(self, paths: Collection[str], location: str | None) -> WriteHeldBack:
+    def _copy_first(self, paths: Collection[str]) -> WriteHeldBack:
         """The job really writes to these large files."""
         first = min(paths)
-        location = location or self._borrowed[first].location
+        location = self._borrowed[first].location
         size_bytes = sum(map(_size, paths))
         if 2 * size_bytes > self._kept.room_bytes + self._kept.spared_bytes:
             return self._out_of_room(
@@ -189,7 +189,7 @@ class Obstacles:
         waiting = [path for path in self._borrowed if path not in self.copied]
         if waiting and says_read_only(error):
             named = [path for path in waiting if Path(path).name in error]
-            raise self._copy_first(named or waiting, location)
+            raise self._copy_first(named or waiting)
         if (nameless := _NAMELESS.get(self._kept.guard)) and nameless.search(error):
             words = ("The write guard stopped a write.", self._remedy("--allow-write PATH"))
             if self._kept.guard == OVERLAY and (folder := str(Path.cwd())) not in self.foreign:
