@@ -1,13 +1,15 @@
 """This machine's share of a run: a launcher, and at most one session at a time."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from autotune.core.answers import Answer
+from autotune.core.clock import AwakeClock
 from autotune.core.error_text import exhausted_resource
 from autotune.core.errors import GuardRefused, UsageError
 from autotune.core.job import Job
@@ -24,6 +26,7 @@ from autotune.launch.target_launcher import TargetLauncher
 from autotune.monitor.limits import read_host
 from autotune.monitor.stalls import Timeouts
 from autotune.wire.frames import user_location
+from autotune.wire.heartbeat import ProcessState
 from autotune.wire.messages import Briefing
 from autotune.wire.replies import BadSample, RankError, Workload
 from autotune.wire.requests import ReplyT, Request
@@ -31,6 +34,11 @@ from autotune.wire.settings import Settings
 
 _MAX_RELAUNCHES = 8  # for one request, after obstacles of the write guard's
 _TOLD_IN_THE_OUTPUT = ("CalledProcessError", "SystemExit")
+_PATIENCE_FACTOR, _PATIENCE_S = 3, 10.0  # beyond the longest set-up so far
+
+
+class _Overdue(Exception):
+    """The job may be waiting for a lock file of an earlier launch to go."""
 
 
 class Node:
@@ -46,6 +54,9 @@ class Node:
         self._is_alone = job.nnodes == 1  # and so free to launch again
         self._asked: list[Callable[[], Answer[Any]]] = []  # the session's start, and its requests
         self._inherits = False  # the session has found files that an earlier one wrote
+        self._clock, self._longest_set_up_s = AwakeClock(), 0.0
+        self._launched_at: float | None = None  # while the job sets itself up
+        self._patience_s = math.inf
         self.cut_writes: list[Path] = []  # files that were open for writing in a killed reader
 
     def prepare(self, job: Job, settings: Settings, briefing: Briefing) -> None:
@@ -72,6 +83,8 @@ class Node:
                 if not self._forget_files():
                     self._files.trust = trust  # they were not the cause
                     return answer
+            except _Overdue:
+                self._forget_files()
             except UsageError as error:
                 has_trained = isinstance(error, ScriptStopped) and error.facts
                 if isinstance(error, GuardRefused) or has_trained or not self._forget_files():
@@ -84,8 +97,28 @@ class Node:
         self._launches += 1
         self._inherits = self._files.holds_files()
         limit_bytes = self.own_host.allowed_bytes
-        self._session = Session(self._launcher, limit_bytes, self.timeouts, self._on_poll)
-        return self._session.start(self._launches)
+        self._session = Session(self._launcher, limit_bytes, self.timeouts, self._time_set_up)
+        self._launched_at, self._patience_s = self._clock(), math.inf
+        can_forget = self._inherits and self._is_alone and self._files.trust < Trust.NONE
+        if can_forget and self._longest_set_up_s and len(self._asked) == 1:
+            self._patience_s = _PATIENCE_FACTOR * self._longest_set_up_s + _PATIENCE_S
+        answer = self._session.start(self._launches)
+        self._end_set_up()
+        return answer
+
+    def _time_set_up(self, processes: Sequence[ProcessState]) -> None:
+        self._on_poll(processes)
+        if self._launched_at is None or not self._session:
+            return
+        if not self._session.is_setting_up:
+            self._end_set_up()
+        elif self._clock() - self._launched_at > self._patience_s:
+            raise _Overdue
+
+    def _end_set_up(self) -> None:
+        if self._launched_at is not None:
+            spent_s, self._launched_at = self._clock() - self._launched_at, None
+            self._longest_set_up_s = max(self._longest_set_up_s, spent_s)
 
     def _forget_files(self) -> bool:
         """Remove more of what earlier launches wrote. Return whether there was any."""

@@ -82,6 +82,11 @@ class Session:
         self._readings.append(Reading(self.monitor.usage()))
         return self._answer(answer.replies, answer.symptom or self._symptom())
 
+    @property
+    def is_setting_up(self) -> bool:
+        """Whether a script has yet to use a loader, or a TARGET to be built."""
+        return not (self._folder and (self._folder / BEGAN_FILE).exists())
+
     def _while_importing(self) -> None:
         self._launcher.require_starting(self._timeouts)
         self._on_poll(())

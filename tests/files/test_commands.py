@@ -10,6 +10,13 @@ from pathlib import Path
 import pytest
 from running import GUARDS, Run, contents, dltune, source_at, wait_until, write_config
 
+from autotune.core.answers import TrialFailed
+from autotune.core.job import Job
+from autotune.core.record import Record
+from autotune.launch.runner import ProcessRunner
+from autotune.wire.requests import Order, RunEpoch
+from autotune.wire.settings import Settings
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it imposes each guard")
 HEAD = """import os, shutil, subprocess, numpy, torch
 tell = lambda word: print(word, file=open("../tally", "a"), flush=True)
@@ -96,6 +103,20 @@ def test_a_script_downloads_once_and_meets_nothing_else_of_its_last_launch(work,
     assert told(work).count("download") == 1
 
 
+@pytest.mark.faults
+def test_a_script_does_not_wait_for_the_lock_of_its_last_launch(work):
+    code = """
+        import time
+        while os.path.exists("lock"):
+            time.sleep(0.1)
+        open("lock", "w").close()
+    """
+    result = check(work, code, ROWS, LOOP)
+
+    assert (result.status, result.findings()) == (0, []), result
+    assert result.record["coverage"]["script_epochs"] == 2
+
+
 def test_a_large_file_that_is_really_written_is_copied_before_the_trials(work):
     """One write fails on a file that is read-only. The other only stays in its process."""
     for name in ("log.bin", "rows.bin"):
@@ -113,6 +134,37 @@ def test_a_large_file_that_is_really_written_is_copied_before_the_trials(work):
     """
     result = check(work, code, target=True)
     assert (result.status, result.findings()) == (0, []), result
+
+
+def test_what_a_killed_worker_half_wrote_is_not_read_in_the_next_launch(work, monkeypatch):
+    code = """
+        import time
+        class Rows:
+            def __len__(self): return 32
+            def __getitem__(self, index):
+                if not os.path.exists(path := f"out/{index}"):
+                    open(path, "w").write("half")
+                    if index == 9:
+                        tell("began")
+                        time.sleep(600 if open("../tally").read() == "began\\n" else 0)
+                    open(path, "a").write(" and half")
+                assert open(path).read() == "half and half"
+                return index
+    """
+    (work / "train.py").write_text(HEAD + textwrap.dedent(code))
+    monkeypatch.chdir(work)
+    job = Job(target="train:Rows", device="cpu", hang_timeout=2, allow_write=["../tally"])
+    runner = ProcessRunner(job, Settings(8), lambda _: None)
+    every_sample = RunEpoch(Settings(8).but(num_workers=1), 1, Order(exactly=tuple(range(16))))
+
+    def read_twice():
+        with pytest.raises(TrialFailed, match="9"):
+            runner.run(every_sample)
+        runner.run(every_sample)
+        return Record(status="ok")
+
+    runner.supervise(read_twice)
+    assert told(work) == ["began", "began"]
 
 
 def test_a_workers_write_that_is_stopped_is_never_the_datasets_error(work):

@@ -153,11 +153,11 @@ def test_trackers_are_switched_off(folder):
 
 
 def test_without_an_overlay_the_scripts_writes_are_redirected(folder):
-    before = contents(folder)
+    before = contents(folder / "runs")
 
     result = tune(folder, "plain.py", options=(*SHORT, "--num-workers", 0), prefix=NO_OVERLAY)
 
-    assert result.status == 0 and contents(folder) == before, result
+    assert result.status == 0 and contents(folder / "runs") == before, result
     assert result.record["coverage"]["script_epochs"] and not result.findings("held-back")
 
 

@@ -4,7 +4,7 @@ Under an overlay the kernel does the work, and only opening, renaming and making
 followed. Without one, every function that takes a path is given the redirected view.
 """
 
-# ruff: noqa: PTH105, PTH116, PTH118, PTH120  (pathlib is slow to import)
+# ruff: noqa: PTH105, PTH116, PTH117, PTH118, PTH120  (pathlib is slow to import)
 import builtins
 import errno
 import functools
@@ -207,7 +207,7 @@ class _RedirectedCalls:
             self._link: ("link",),
             self._listdir: ("listdir",),
             self._scandir: ("scandir",),
-            lambda own: self._view.known_as(own()): ("getcwd",),
+            self._known_as: ("getcwd",),
         }
         for way, names in ways.items():
             for name in names:
@@ -221,6 +221,8 @@ class _RedirectedCalls:
             for name in _ASKING:
                 if hasattr(genericpath, name):
                     replace(os.path, name, getattr(genericpath, name))
+            for name in ("abspath", "realpath"):  # these ask Windows for the working folder
+                replace(os.path, name, functools.partial(self._known_as, getattr(os.path, name)))
             vars(_winapi).pop("CopyFile2", None)  # shutil then copies in Python
         sys.addaudithook(self._refuse_what_went_round)
         sys.dont_write_bytecode = True
@@ -231,6 +233,13 @@ class _RedirectedCalls:
         folders = [one or "." for one in path or sys.path if isinstance(one, str)]
         uppers = (self._writes.find(folder).upper for folder in folders)
         return PathFinder.find_spec(name, [one for one in uppers if one and real.mode(one)])
+
+    def _known_as(self, own: Any, *arguments: Any, **options: Any) -> Any:
+        """Name a working folder that is in the layer as the job does. TMPDIR stays there."""
+        path = own(*arguments, **options)
+        if arguments and os.path.isabs(arguments[0]):
+            return path
+        return _like(path, self._view.known_as(os.fsdecode(path)))
 
     def _reshape(self, own: Any, *arguments: Any, **options: Any) -> None:
         own(*arguments, **options)
