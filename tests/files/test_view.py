@@ -72,6 +72,18 @@ def test_an_allowed_folder_is_really_written_but_not_what_it_links_to(tmp_path, 
     assert not (tmp_path / "other").exists()
 
 
+def test_bytecode_is_compiled_once_and_not_left_behind(tmp_path):
+    (tmp_path / "mine.py").touch()
+    code = """
+        import re, subprocess, sys
+        for _ in range(2):
+            log = subprocess.run([sys.executable, "-vc", "import mine"], stderr=subprocess.PIPE)
+            print(bool(re.search(rb"pyc matches .*mine.py", log.stderr)))
+    """
+    assert guarded(tmp_path, code, "none", env={"PYTHONDONTWRITEBYTECODE": ""}) == "False\nTrue\n"
+    assert list(contents(tmp_path)) == ["mine.py"]
+
+
 @pytest.mark.parametrize("guard", ["landlock", "none"])
 def test_a_write_that_cannot_be_redirected_is_stopped(tmp_path, guard):
     code = """

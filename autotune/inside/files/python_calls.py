@@ -13,10 +13,9 @@ import os
 import stat
 import sys
 from collections.abc import Callable, Iterator
-from importlib.machinery import PathFinder
 from typing import Any
 
-from autotune.inside.files import real
+from autotune.inside.files import imports, real
 from autotune.inside.files.replacing import replace
 from autotune.inside.files.view import Place, View
 from autotune.inside.files.writes import WRITING, Writes
@@ -39,6 +38,7 @@ def patch(writes: Writes) -> None:
         replace(os, name, functools.partial(calls.rename, getattr(os, name)))
     if writes.view:
         _RedirectedCalls(writes, writes.view).patch(calls)
+        imports.patch(writes)
 
 
 class _Calls:
@@ -225,14 +225,6 @@ class _RedirectedCalls:
                 replace(os.path, name, functools.partial(self._known_as, getattr(os.path, name)))
             vars(_winapi).pop("CopyFile2", None)  # shutil then copies in Python
         sys.addaudithook(self._refuse_what_went_round)
-        sys.dont_write_bytecode = True
-        sys.meta_path.append(self)
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        """Import a module that the job has written itself."""
-        folders = [one or "." for one in path or sys.path if isinstance(one, str)]
-        uppers = (self._writes.find(folder).upper for folder in folders)
-        return PathFinder.find_spec(name, [one for one in uppers if one and real.mode(one)])
 
     def _known_as(self, own: Any, *arguments: Any, **options: Any) -> Any:
         """Name a working folder that is in the layer as the job does. TMPDIR stays there."""

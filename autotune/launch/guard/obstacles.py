@@ -182,7 +182,7 @@ class Obstacles:
         self.read_notes()
         self._require_room(location=location)
         for note in reversed(self._stopped):
-            if os.strerror(note.errno or 0) in error:
+            if os.strerror(note.errno or 0) in error and Path(note.path).name in error:
                 self._judge(note, is_certain=True)
         for note in failed_calls(error):
             self._judge(note._replace(location=location), is_certain=False)
