@@ -61,7 +61,8 @@ def test_profile_says_that_the_main_guard_is_missing(tmp_path, method):
 
 @pytest.mark.parametrize("method", UNFORKED)
 def test_run_says_that_the_main_guard_is_missing(tmp_path, method):
-    write_config(tmp_path, None, num_workers=1, multiprocessing_context=method)
+    job = {"loader": "no_main_guard.py:6", "device": None}
+    write_config(tmp_path, None, job, num_workers=1, multiprocessing_context=method)
 
     result = Run(tmp_path, "run", "--", *UNGUARDED).finish(15)
 
