@@ -13,12 +13,13 @@ from autotune.core.answers import Setup
 from autotune.core.config import Config, stated_settings
 from autotune.core.finding import Finding
 from autotune.core.job import Job
-from autotune.launch.real_run.start import run_watched
+from autotune.launch.real_run.start import run_unwatched, run_watched
 from autotune.launch.real_run.watched import WatchedCommand
 from autotune.monitor.limits import read_host
 from autotune.report.run_record import RunRecordFile
 from autotune.stages.watch.incidents import OnStall
 from autotune.stages.watch.watcher import Watch, Watcher
+from autotune.wire.messages import LAUNCH_VARIABLE
 from autotune.wire.real_run import RunPlan
 
 _NODE_VARIABLES = ("SLURM_PROCID", "RANK", "GROUP_RANK", "NODE_RANK")
@@ -44,6 +45,8 @@ def run(request: RunRequest, tell: Callable[[Finding | str], None]) -> int:
     job = Job().with_options(asked | given | {"command": request.command})
     config = request.config if request.applies else Config()
     command = run_plan.filled(request.command, config)
+    if LAUNCH_VARIABLE in os.environ:  # a wrapper that is being tuned: the trial has the settings
+        return run_unwatched(command)
     if request.applies and not stated_settings(config):
         tell("The file has no dataloader block, so the script keeps its own settings.")
     file = RunRecordFile(request.output or _default_output(os.environ), tell)

@@ -9,6 +9,8 @@ import yaml
 from real_runs import TWO_RANKS, epochs, findings, record, script, watched
 from running import ROOT, dltune
 
+from autotune.wire.messages import DRIVER_VARIABLE, LAUNCH_VARIABLE
+
 TUNED = {"batch_size": 16, "num_workers": 1, "persistent_workers": True}
 
 
@@ -209,6 +211,15 @@ def test_check_does_not_warn_of_settings_that_run_applies(tmp_path):
     result = dltune(tmp_path, "check", "--json")
 
     assert result.status == 0 and result.findings("settings-differ") == [], result
+
+
+def test_inside_a_trial_it_leaves_the_script_to_that_trial(tmp_path):
+    write(tmp_path)
+    trial = {LAUNCH_VARIABLE: "launch", DRIVER_VARIABLE: "the.trials"}
+
+    result = dltune(tmp_path, "run", "--", "printenv", DRIVER_VARIABLE, env=trial)
+
+    assert (result.status, result.stdout, result.stderr) == (0, "the.trials\n", "")
 
 
 def test_a_file_without_settings_is_not_passed_over_in_silence(tmp_path):

@@ -57,6 +57,10 @@ def run_watched(
             shutil.rmtree(plan.folder, ignore_errors=True)
 
 
+def run_unwatched(command: list[str]) -> int:
+    return _start(command, os.environ).wait()
+
+
 def _start(command: list[str], env: Mapping[str, str]) -> "subprocess.Popen[bytes]":
     try:
         return subprocess.Popen(system.located(command), env=env, close_fds=False)
