@@ -13,10 +13,10 @@ LAYERS = [
     ["api", "real_run"],
     ["stages", "launch", "report"],
     ["tune", "diagnose", "monitor", "frameworks"],
-    ["core"],
+    ["core", "traffic"],
     ["wire"],
 ]
-INSIDE_MAY_IMPORT = ["inside", "presets", "frameworks", "core", "wire"]
+INSIDE_MAY_IMPORT = ["inside", "presets", "frameworks", "core", "traffic", "wire"]
 TRAINING_LIBRARIES = {"torch", "torchvision", "torchdata", "timm", "transformers", "lightning"}
 
 
@@ -42,7 +42,7 @@ def is_allowed(path, name):
     part = path.relative_to(PACKAGE).parts[0]
     if package == "autotune":
         return any(f"{inner}.".startswith(f"{allowed}.") for allowed in may_import(path))
-    if part == "wire":
+    if part in ("wire", "traffic") or path.parent == PACKAGE / "inside" / "network":
         return package in sys.stdlib_module_names
     return package not in TRAINING_LIBRARIES or part in ("inside", "demo.py", "presets.py")
 

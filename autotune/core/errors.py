@@ -52,3 +52,5 @@ def blamed_on_user(doing: str, remedy: str = "Fix the error shown above.") -> It
 
 class GuardRefused(UsageError):
     """A guard, and not the user's code, is why a trial could not go on."""
+
+    location: str | None = None  # of the user's line that was stopped

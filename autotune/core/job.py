@@ -82,6 +82,8 @@ def _authority(url: str) -> str:
 
 
 def _host(text: str) -> str:
+    if text == "*" or text.startswith("/"):  # any host, or a Unix socket
+        return text
     if _is_host(text) or text == MASK:  # as in a record, or for a variable that is not set
         return text
     if _is_ipv6(text):

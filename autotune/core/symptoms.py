@@ -6,6 +6,7 @@ from typing import Literal
 
 from autotune.wire.frames import Frame
 from autotune.wire.heartbeat import ProcessState
+from autotune.wire.network import Attempt
 from autotune.wire.replies import BadSample, NonFinite, RankError
 
 Stuck = Literal[
@@ -70,6 +71,15 @@ class Glimpse:
     heap_bytes: int = 0
     open_files: int = 0
     threads: int = 0
+
+
+@dataclass(frozen=True)
+class HeldBack:
+    """The network guard has stopped something. That ends no trial, but may be why one fails."""
+
+    attempt: Attempt
+    at: float  # the last time, by time.monotonic
+    first_at: float  # in the same launch
 
 
 Symptom = Stall | Death | OverMemory | RankError | BadSample | NonFinite

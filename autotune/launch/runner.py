@@ -9,18 +9,21 @@ from typing import Any
 
 from autotune.core import placeholders
 from autotune.core.answers import Answer, Setup, TrialFailed
-from autotune.core.errors import OutOfTime, UsageError
-from autotune.core.finding import Origin, make_finding
+from autotune.core.errors import GuardRefused, OutOfTime, UsageError
+from autotune.core.finding import Finding, Origin, make_finding
 from autotune.core.job import Job
 from autotune.core.record import Record, refusal_record
 from autotune.core.usage import Host, Usage
+from autotune.diagnose import held_back
 from autotune.diagnose.circumstances import Circumstances
 from autotune.diagnose.crashes import diagnose
 from autotune.launch.cluster.leader import Cluster
+from autotune.launch.cluster.relay import NodeLost
 from autotune.launch.command import require_applied
 from autotune.launch.node import Node
 from autotune.launch.script_launcher import ScriptStopped
 from autotune.monitor.nvml import GpuReader, IdleWatch
+from autotune.wire.frames import format_stack
 from autotune.wire.heartbeat import Phase, ProcessState
 from autotune.wire.messages import Briefing
 from autotune.wire.replies import Fitted, RankError, ScriptFacts, Workload
@@ -36,6 +39,8 @@ from autotune.wire.settings import Settings
 from autotune.wire.whole_run import RunScript
 
 _RELAUNCHES = 4  # of a script that ends sooner than it did before
+_FEWEST_STEPS = 3  # from which a script's step can be timed
+_NATIVE_TRAFFIC = "what native code and other programs send: this system cannot hold it back"
 
 
 class ProcessRunner:
@@ -82,6 +87,7 @@ class ProcessRunner:
             raise
         finally:
             self._node.close()
+            self._node.network.close()
             if note := self._cut_writes_note():
                 tell(note)
             if isinstance(self._node, Cluster):
@@ -103,6 +109,16 @@ class ProcessRunner:
         return self._gpu.throttled_by if self._gpu and self._gpu.is_available else None
 
     @property
+    def guard_findings(self) -> list[Finding]:
+        return held_back.warnings(self._node.network.held_back())
+
+    @property
+    def unguarded(self) -> list[str]:
+        network = self._node.network
+        missing = [] if network.sees_native_code else [_NATIVE_TRAFFIC]
+        return missing + held_back.not_checked(network.held_back())
+
+    @property
     def script_batches(self) -> int | None:
         return self._facts.max_batches if self._facts else None
 
@@ -122,7 +138,7 @@ class ProcessRunner:
         self.stop()
         job = self._job.model_copy(update={"command": command})
         try:
-            answer = self._ask(lambda: self._node.start(job, self._first, self._briefing()))
+            answer = self._ask(partial(self._start, job, self._first, self._briefing()))
         finally:
             self.stop()
         return answer.reply.own_settings
@@ -146,10 +162,14 @@ class ProcessRunner:
         return answer
 
     def _until_it_lasts(self, action: Callable[[], Any]) -> Any:
-        """Act again if the script ends, now knowing how many batches it takes."""
+        """Act again if the script ends or is stopped, now knowing how many batches it takes."""
         for _ in range(_RELAUNCHES):
+            batches = self.script_batches
             try:
                 return action()
+            except GuardRefused:
+                if self.script_batches == batches:
+                    raise
             except ScriptStopped as stopped:
                 self.stop()
                 if not stopped.facts:
@@ -161,9 +181,7 @@ class ProcessRunner:
         self.stop()
         briefing = Briefing(self._facts, request)
         try:
-            return self._ask(
-                lambda: self._node.start(self._job, request.settings, briefing), request
-            )
+            return self._ask(partial(self._start, self._job, request.settings, briefing), request)
         except ScriptStopped as stopped:
             known = {"stack": stopped.user_traceback, "origin": Origin.TRAINER}
             finding = make_finding("script-error", stopped.message, stopped.remedy, **known)
@@ -217,7 +235,7 @@ class ProcessRunner:
             self.stop()
         started, job = time.monotonic(), self._job
         try:
-            answer = self._ask(lambda: self._node.start(job, settings, self._briefing()))
+            answer = self._ask(partial(self._start, job, settings, self._briefing()))
         except ScriptStopped as stopped:
             self.stop()
             if not (self._setup and self._knobs_in_command):
@@ -239,6 +257,10 @@ class ProcessRunner:
             usage, start_s = answer.readings[0].usage, time.monotonic() - started
             others = max(self._idle.utilization(one.device.uuid or "") for one in answer.replies)
             self._setup = Setup(self._job, self.host, tuple(answer.replies), usage, start_s, others)
+
+    def _start(self, job: Job, settings: Settings, briefing: Briefing) -> Answer[Workload]:
+        self._node.network.begin_launch()
+        return self._node.start(job, settings, briefing)
 
     def _briefing(self) -> Briefing:
         assumed = self._job.assumed.model_dump() if self._job.assumed else None
@@ -263,8 +285,12 @@ class ProcessRunner:
         except OutOfTime:
             self.stop()
             raise
+        except UsageError as error:
+            self._require_own_error(error)
+            raise
         if not answer.symptom:
             return answer
+        self._require_own_symptom(answer, request)
         settings, epoch = getattr(request, "settings", None), getattr(request, "epoch", None)
         when = Circumstances(self._setup or Setup(self._job, self.host), settings, epoch)
         when = when.in_whole_run(answer) if isinstance(request, RunScript) else when
@@ -274,8 +300,34 @@ class ProcessRunner:
             self.stop()
         raise failed
 
+    def _require_own_symptom(self, answer: Answer[Any], request: object) -> None:
+        """Raise in place of a finding that would blame the job for the network guard's doing."""
+        held = self._node.network.held_in_this_launch()
+        cause = held_back.cause_of_symptom(held, answer, time.monotonic())
+        if not cause:
+            return
+        self.stop()
+        is_saving = not (cause.origin.reader or isinstance(request, RunScript))
+        if self._facts and is_saving and answer.steps >= _FEWEST_STEPS:
+            self._facts = replace(self._facts, max_batches=answer.steps)  # keep it from there
+        raise held_back.refusal(cause, held_back.shown_failure(answer))
+
+    def _require_own_error(self, error: UsageError) -> None:
+        """Raise in place of an error that would blame the job for the network guard's doing."""
+        has_trained = isinstance(error, ScriptStopped) and error.facts
+        if has_trained or isinstance(error, GuardRefused | NodeLost):
+            return
+        shown = error.user_traceback or error.message
+        if cause := held_back.cause_of_early_end(self._node.network.held_in_this_launch(), shown):
+            self.stop()
+            raise held_back.refusal(cause, shown) from None
+
     def _poll(self, processes: Sequence[ProcessState]) -> None:
         is_warming = any(one.worker is None and one.phase is Phase.WARMING for one in processes)
+        if all(one.phase is Phase.STARTING for one in processes):
+            held, patience_s = self._node.network.held_in_this_launch(), self._job.hang_timeout
+            if cause := held_back.endless_retry(held, patience_s):
+                raise held_back.refusal(cause, format_stack(cause.origin.frames))
         self._idle.poll()
         if self._gpu:
             self._gpu.poll()

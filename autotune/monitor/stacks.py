@@ -27,7 +27,12 @@ def read_stack(path: Path, offset: int = 0) -> tuple[Frame, ...]:
         return ()
     threads = [block for block in text.split("\n\n") if _FRAME.search(block)]
     current = next((block for block in threads if "Current thread" in block), None)
-    found = _FRAME.findall(current or (threads[-1] if threads else ""))
+    return parse_stack(current or (threads[-1] if threads else ""))
+
+
+def parse_stack(text: str) -> tuple[Frame, ...]:
+    """Return the frames that faulthandler has written for one thread, outermost first."""
+    found = _FRAME.findall(text)
     return tuple(Frame(_unescape(file), int(line), name) for file, line, name in reversed(found))
 
 

@@ -49,11 +49,17 @@ def build_record(
         job = job.model_copy(update={"device": job.device or workload.device.kind})
     found = [
         one
-        for one in (*findings, throttled(throttled_by), device_shared(setup.others_utilization))
+        for one in (
+            *findings,
+            *context.runner.guard_findings,
+            throttled(throttled_by),
+            device_shared(setup.others_utilization),
+        )
         if one
     ]
     stored = dict.fromkeys(Finding(**one.model_dump()) for one in found)
     skipped = [*system.missing_guards(), *skipped_checks, *_not_checked(workload, throttled_by)]
+    skipped += context.runner.unguarded
     skipped += rehearsal.peak.not_checked() if rehearsal else []
     return Record(
         command=command,

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from autotune.core.answers import Answer, Setup
+from autotune.core.finding import Finding
 from autotune.core.usage import Host, Usage
 from autotune.wire.requests import ReplyT, Request
 from autotune.wire.settings import Settings
@@ -17,6 +18,14 @@ class Runner(Protocol):
     @property
     def throttled_by(self) -> set[str] | None:
         """Why the GPU has lowered its clocks so far, or None if that cannot be read."""
+
+    @property
+    def guard_findings(self) -> list[Finding]:
+        """What the guards have held back so far, without stopping the job."""
+
+    @property
+    def unguarded(self) -> list[str]:
+        """What the guards could not see, or have kept from being checked."""
 
     @property
     def script_batches(self) -> int | None:

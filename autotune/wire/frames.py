@@ -15,6 +15,8 @@ from typing import Any
 from autotune.wire.secret_names import without_own_variables
 
 _TRIAL_CODE = str(Path(__file__).parents[1] / "inside")
+# The guards stand between the user's code and the system, and are no part of either's stack.
+GUARD_CODE = (str(Path(_TRIAL_CODE, "network")), str(Path(_TRIAL_CODE, "files")))
 _STANDARD_LIBRARY = os.path.normcase(sysconfig.get_path("stdlib"))
 _MAX_FRAMES_SHOWN = 12
 _MAX_TEXT_CHARACTERS = 4000
@@ -57,7 +59,7 @@ def _exit_status(error: BaseException) -> int | None:
     return error.code if isinstance(error.code, int) else int(error.code is not None)
 
 
-def _installed_package(frame: Frame) -> str | None:
+def installed_package(frame: Frame) -> str | None:
     found = re.findall(r"[/\\](?:site|dist)-packages[/\\]([^/\\]+)", frame.file)
     return found[-1] if found else None
 
@@ -66,7 +68,7 @@ def is_internal(frame: Frame) -> bool:
     """Whether the frame is in dltune, torch or the standard library."""
     if frame.file.startswith((_TRIAL_CODE, "<")):
         return True
-    if package := _installed_package(frame):
+    if package := installed_package(frame):
         return package == "torch"
     return os.path.normcase(frame.file).startswith(_STANDARD_LIBRARY)
 
@@ -74,7 +76,7 @@ def is_internal(frame: Frame) -> bool:
 @functools.cache
 def is_users_file(file: str) -> bool:
     frame = Frame(file, 0, "")
-    return not (is_internal(frame) or _installed_package(frame))
+    return not (is_internal(frame) or installed_package(frame))
 
 
 def frames_of(frame: FrameType | None) -> tuple[Frame, ...]:
@@ -105,7 +107,7 @@ def arose_in_whole_run(frames: Sequence[Frame]) -> bool:
 def user_location(frames: Sequence[Frame]) -> str | None:
     """Return the innermost ``file:line`` of the user's own code, or else of a library's."""
     foreign = [frame for frame in frames if not is_internal(frame)]
-    own = [frame for frame in foreign if not _installed_package(frame)] or foreign
+    own = [frame for frame in foreign if not installed_package(frame)] or foreign
     return f"{own[-1].file}:{own[-1].line}" if own else None
 
 
@@ -119,6 +121,7 @@ def is_at(location: str, wanted: str) -> bool:
 
 def format_stack(frames: Sequence[Frame]) -> str:
     """Return the stack as Python prints it, from where dltune last handed over to other code."""
+    frames = [frame for frame in frames if not frame.file.startswith(GUARD_CODE)]
     start = max((n + 1 for n, f in enumerate(frames) if f.file.startswith(_TRIAL_CODE)), default=0)
     shown = [frame for frame in frames[start:] if not frame.file.startswith("<frozen")]
     if len(shown) > _MAX_FRAMES_SHOWN:

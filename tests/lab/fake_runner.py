@@ -47,6 +47,7 @@ class FakeRunner:
     """``before`` sees each request first, and may raise."""
 
     throttled_by, script_batches = frozenset(), None
+    guard_findings, unguarded = (), ()
 
     def __init__(self, world, job, before=lambda request: None):
         self.world, self.job, self.before = world, job, before

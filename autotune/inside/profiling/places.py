@@ -8,7 +8,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
-from autotune.wire.frames import Frame, is_internal, is_users_file
+from autotune.wire.frames import GUARD_CODE, Frame, is_internal, is_users_file
 
 _OUR_CODE = str(Path(__file__).parents[1])
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -23,10 +23,11 @@ class Place(NamedTuple):
 def stack_of(frame: FrameType | None) -> list[FrameType]:
     """Return the frames between dltune's call and ``frame``, outermost first."""
     frames: list[FrameType] = []
-    while frame and not (frames and frame.f_code.co_filename.startswith(_OUR_CODE)):
-        if not frame.f_code.co_filename.startswith(_OUR_CODE):
+    while frame:
+        code = frame.f_code
+        if not code.co_filename.startswith(_OUR_CODE):
             frames.append(frame)
-        elif frame.f_code.co_name == "run":
+        elif not code.co_filename.startswith(GUARD_CODE) and (frames or code.co_name == "run"):
             break
         frame = frame.f_back
     return frames[::-1]

@@ -12,11 +12,13 @@ from autotune.core.record import Record
 from autotune.core.usage import Host, Usage
 from autotune.launch.cluster import messages
 from autotune.launch.cluster.relay import Relay
+from autotune.launch.network.destinations import NodeAddresses
 from autotune.launch.node import Node
 from autotune.launch.session import OnPoll
 from autotune.monitor.failing_rank import is_bystander
 from autotune.wire.heartbeat import ProcessState
 from autotune.wire.messages import Briefing
+from autotune.wire.network import Attempt
 from autotune.wire.replies import Refused, Workload
 from autotune.wire.requests import ReplyT, Request
 from autotune.wire.settings import Settings
@@ -53,6 +55,15 @@ class Cluster(Node):
                 )
         hosts = [vars(self.own_host), *(vars(one.host) for one in self._replies.values())]
         self.host = Host(**{name: _least([host[name] for host in hosts]) for name in hosts[0]})
+        self._introduce_nodes()
+
+    def _introduce_nodes(self) -> None:
+        nodes = {node: hello.addresses for node, hello in self._replies.items()}
+        self.network.job_sockets.other_nodes = list(nodes.values())
+        nodes[0] = NodeAddresses.of_this_node(self._job)
+        for node in self._others:
+            peers = messages.Peers([one for other, one in nodes.items() if other != node])
+            self._relay.send(node, messages.Numbered(0, peers))
 
     def _poll(self, processes: Sequence[ProcessState]) -> None:
         self._outer_poll(processes)
@@ -67,7 +78,9 @@ class Cluster(Node):
                 refused = reply.content
                 message = f"On node {node}: {refused.message}"
                 raise UsageError(message, refused.remedy, refused.user_traceback)
-            if reply.number == self._number:
+            if isinstance(reply.content, Attempt):
+                self.network.hold(reply.content)
+            elif reply.number == self._number:
                 self._replies[node] = reply.content
             timeout_s = 0
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotune.core.usage import Host
+from autotune.launch.network.destinations import NodeAddresses
 from autotune.wire.messages import Briefing
 from autotune.wire.settings import Settings
 
@@ -14,6 +15,14 @@ OWN_TO_EACH_NODE = {"node_rank", "rdzv_endpoint", "max_memory", "budget", "allow
 class Introduction:
     host: Host
     job: dict[str, Any]
+    addresses: NodeAddresses
+
+
+@dataclass(frozen=True)
+class Peers:
+    """The other nodes, whose traffic the network guard lets pass."""
+
+    nodes: list[NodeAddresses]
 
 
 @dataclass(frozen=True)

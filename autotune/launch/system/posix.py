@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -39,6 +40,10 @@ class System:
 
     def socket_address(self, folder: Path) -> str | None:
         return str(folder / "socket")
+
+    def unfiled_socket_address(self) -> str | None:
+        """Return one that has no file for an overlay to hide, or None where any will do."""
+        return f"\0dltune-{uuid.uuid4().hex}" if sys.platform == "linux" else None
 
     def start_python(self, arguments: Sequence[Any], env: Mapping[str, str], folder: Path) -> Child:
         """Start this Python out of Ctrl-C's reach, with a pipe for its input."""

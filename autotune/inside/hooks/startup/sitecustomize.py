@@ -54,8 +54,9 @@ def _give_way_to_hidden_sitecustomize() -> None:
 
 
 # These names are those of wire/messages.py, which is too slow to import in every process.
-for _guard in os.environ.get("DLTUNE_GUARDS", "").split():
-    _install(_guard)
+if sys.version_info >= (3, 10):  # noqa: UP036  (a script may start a tool that has an older Python)
+    for _guard in os.environ.get("DLTUNE_GUARDS", "").split():
+        _install(_guard)
 if _driver := os.environ.get("DLTUNE_DRIVER"):
     sys.meta_path.insert(0, _AfterTorch(_driver))
 _give_way_to_hidden_sitecustomize()

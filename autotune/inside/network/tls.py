@@ -1,0 +1,83 @@
+"""Seeing what Python's own TLS sends, before it is encrypted."""
+
+import weakref
+from typing import Any
+
+from autotune.inside.network.connections import HELLO_BYTES, Connection, connections, unsent_hellos
+from autotune.inside.network.sockets import Own, after_reading, as_bytes, fill, judging, send_all
+from autotune.inside.network.wrapping import wrap
+from autotune.wire.network import Place
+
+_outgoing: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # until its hello
+
+
+def install() -> None:
+    try:
+        import ssl
+    except ImportError:  # this Python was built without it
+        return
+    wrap(ssl.SSLContext, "wrap_socket", _wrap_socket)
+    wrap(ssl.SSLContext, "wrap_bio", _wrap_buffers)
+    wrap(ssl.SSLContext, "set_alpn_protocols", _offer_protocols)
+    wrap(ssl.SSLSocket, "send", _send)
+    wrap(ssl.SSLSocket, "write", _send)
+    wrap(ssl.SSLSocket, "read", _read)
+    wrap(ssl.SSLObject, "do_handshake", _shake_hands)
+    wrap(ssl.SSLObject, "write", _write)
+    wrap(ssl.SSLObject, "read", _read)
+
+
+def _offer_protocols(own: Own, context: Any, protocols: Any) -> None:
+    """Keep to HTTP/1.1 where the client can, since HTTP/2 is not read."""
+    offered = list(protocols)
+    own(context, [name for name in offered if name != "h2" or "http/1.1" not in offered])
+
+
+def _wrap_socket(own: Own, context: Any, sock: Any, *given: Any, **named: Any) -> Any:
+    plain = connections.get(sock)
+    wrapped = own(context, sock, *given, **named)
+    if plain:
+        target = Place(wrapped.server_hostname or plain.target.host, plain.target.port)
+        connections[wrapped] = Connection(wrapped, plain.peer, target)
+    return wrapped
+
+
+def _wrap_buffers(
+    own: Own, context: Any, incoming: Any, outgoing: Any, *given: Any, **named: Any
+) -> Any:
+    tls = own(context, incoming, outgoing, *given, **named)
+    if not tls.server_side:
+        _outgoing[tls] = outgoing
+    return tls
+
+
+def _shake_hands(own: Own, tls: Any) -> None:
+    """A TLS object has no socket. The one that carries its first message is found by that."""
+    try:
+        own(tls)
+    finally:
+        if (outgoing := _outgoing.pop(tls, None)) is not None:
+            hello = outgoing.read()
+            outgoing.write(hello)
+            unsent_hellos[hello[:HELLO_BYTES]] = tls
+
+
+def _send(own: Own, sock: Any, data: Any, *flags: int) -> Any:
+    if sock._sslobj is None or not (connection := judging(sock)):
+        return own(sock, data, *flags)  # without TLS, it goes on to the socket's own method
+    return connection.send(as_bytes(data), lambda piece: own(sock, piece, *flags))
+
+
+def _write(own: Own, tls: Any, data: Any) -> Any:
+    if not (connection := judging(tls)):
+        return own(tls, data)
+    return send_all(connection, data, lambda piece: own(tls, piece))
+
+
+def _read(own: Own, tls: Any, len: int = 1024, buffer: Any = None) -> Any:
+    connection = judging(tls)
+    if connection and connection.is_held:
+        return connection.receive(len) if buffer is None else fill(buffer, connection, len)
+    result = own(tls, len, buffer)
+    after_reading(connection, result)
+    return result

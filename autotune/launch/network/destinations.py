@@ -1,0 +1,139 @@
+"""Where trials may send anything: to the job's own processes and nodes, and to allowed hosts."""
+
+import contextlib
+import ipaddress
+import os
+import re
+import socket
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import psutil
+
+from autotune.core.job import Job
+from autotune.launch.network import ports
+from autotune.monitor.processes import descendants
+from autotune.wire.network import Place
+
+Owner = Literal["job", "other", "nobody"]
+_ALLOWED = re.compile(r"(?:\[(.+)\]|([^\[].*)):(\d+)")
+_PROCESS_MANAGER = re.compile(r"tcp4://([\d.]+):(\d+)")  # PMIx's, by which MPI's ranks meet
+_REMEMBERED_S = 5.0
+
+
+def _address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        address = ipaddress.ip_address(text.partition("%")[0])
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+def _normal(host: str) -> str:
+    return str(_address(host) or host.lower().rstrip("."))
+
+
+def addresses_of(host: str) -> set[str]:
+    with contextlib.suppress(OSError, UnicodeError):
+        return {_normal(str(row[4][0])) for row in socket.getaddrinfo(host, None)}
+    return set()
+
+
+def is_loopback(host: str) -> bool:
+    address = _address(host)
+    return bool(address and (address.is_loopback or address.is_unspecified))
+
+
+def _own_addresses() -> set[str]:
+    with contextlib.suppress(OSError):
+        rows = (row for rows in psutil.net_if_addrs().values() for row in rows)
+        return {_normal(row.address) for row in rows if _address(row.address)}
+    return set()
+
+
+@dataclass(frozen=True)
+class NodeAddresses:
+    """How the others know a node. What listened there before the first trial is not the job's."""
+
+    addresses: tuple[str, ...]
+    foreign_ports: tuple[int, ...]
+
+    @classmethod
+    def of_this_node(cls, job: Job) -> "NodeAddresses":
+        meeting = addresses_of((job.rdzv_endpoint or "").rpartition(":")[0])
+        addresses = _own_addresses() | (set() if job.node_rank else meeting)
+        if not any(map(is_loopback, meeting)):  # otherwise the nodes share this machine
+            addresses = {one for one in addresses if not is_loopback(one)}
+        return cls(tuple(sorted(addresses)), tuple(sorted(ports.listening_ports())))
+
+
+class AllowedHosts:
+    def __init__(self, entries: Iterable[str]) -> None:
+        self._places = [_allowed_place(entry) for entry in entries]
+        for name, value in os.environ.items():
+            if name.startswith("PMIX_SERVER_URI") and (found := _PROCESS_MANAGER.search(value)):
+                self._places.append(Place(found[1], int(found[2])))
+        self._addresses: dict[str, set[str]] = {}
+
+    def allow(self, target: Place, peer: Place) -> bool:
+        return any(self._allows(one, target, peer) for one in self._places)
+
+    def _allows(self, allowed: Place, target: Place, peer: Place) -> bool:
+        for place in (target, peer):
+            if allowed.host in ("*", _normal(place.host)) and allowed.port in (0, place.port):
+                return True
+        # Two names may share an address and still be two buckets, so compare only a bare address.
+        is_bare = bool(_address(target.host)) or is_loopback(peer.host)
+        if not is_bare or allowed.port not in (0, target.port) or target.port != peer.port:
+            return False
+        known = self._addresses.setdefault(allowed.host, set())
+        if _normal(peer.host) not in known:
+            known |= addresses_of(allowed.host)
+        return _normal(peer.host) in known
+
+
+def _allowed_place(entry: str) -> Place:
+    if found := _ALLOWED.fullmatch(entry):
+        return Place(_normal(found[1] or found[2]), int(found[3]))
+    return Place(_normal(entry.strip("[]")))
+
+
+class JobSockets:
+    """Tells the sockets of the processes below ``root_pid``, and of other nodes, from the rest."""
+
+    def __init__(self) -> None:
+        self.root_pid: int | None = None
+        self.other_nodes: list[NodeAddresses] = []
+        self._own_addresses = _own_addresses()
+        self._seen: dict[Place, tuple[Owner, float]] = {}
+
+    def follow(self, root_pid: int) -> None:
+        self.root_pid, self._seen = root_pid, {}
+
+    def owner(self, peer: Place) -> Owner:
+        host = _normal(peer.host)
+        for node in self.other_nodes:
+            if host in node.addresses and peer.port not in node.foreign_ports:
+                return "job"
+        if peer.port and not (is_loopback(host) or host in self._own_addresses):
+            return "other"
+        owner, seen_at = self._seen.get(peer, ("nobody", 0.0))
+        if owner == "nobody" or time.monotonic() - seen_at > _REMEMBERED_S:
+            owner = self._local_owner(peer)
+            self._seen[peer] = owner, time.monotonic()
+        return owner
+
+    def _local_owner(self, peer: Place) -> Owner:
+        if not peer.port:
+            is_own = peer.host.replace("\0", "@") in ports.socket_paths_of(self._processes())
+            return "job" if is_own else "other"
+        # Look at the machine first: a rank may begin to listen between the two looks.
+        is_listening = peer.port in ports.listening_ports()
+        if peer.port in ports.ports_of(self._processes()):
+            return "job"
+        return "other" if is_listening else "nobody"
+
+    def _processes(self) -> list[psutil.Process]:
+        return descendants(self.root_pid) if self.root_pid else []
