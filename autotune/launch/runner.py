@@ -324,7 +324,8 @@ class ProcessRunner:
 
     def _poll(self, processes: Sequence[ProcessState]) -> None:
         is_warming = any(one.worker is None and one.phase is Phase.WARMING for one in processes)
-        if all(one.phase is Phase.STARTING for one in processes):
+        is_starting = all(one.phase in (Phase.IDLE, Phase.STARTING) for one in processes)
+        if is_starting and not self._is_live:
             held, patience_s = self._node.network.held_in_this_launch(), self._job.hang_timeout
             if cause := held_back.endless_retry(held, patience_s):
                 raise held_back.refusal(cause, format_stack(cause.origin.frames))

@@ -15,6 +15,7 @@ from typing import Any
 from autotune.wire.secret_names import without_own_variables
 
 _TRIAL_CODE = str(Path(__file__).parents[1] / "inside")
+_SHARED_CODE = [str(Path(__file__).parents[1] / name) for name in ("traffic", "wire")]
 # The guards stand between the user's code and the system, and are no part of either's stack.
 GUARD_CODE = (str(Path(_TRIAL_CODE, "network")), str(Path(_TRIAL_CODE, "files")))
 _STANDARD_LIBRARY = os.path.normcase(sysconfig.get_path("stdlib"))
@@ -66,7 +67,7 @@ def installed_package(frame: Frame) -> str | None:
 
 def is_internal(frame: Frame) -> bool:
     """Whether the frame is in dltune, torch or the standard library."""
-    if frame.file.startswith((_TRIAL_CODE, "<")):
+    if frame.file.startswith((_TRIAL_CODE, *_SHARED_CODE, "<")):
         return True
     if package := installed_package(frame):
         return package == "torch"
