@@ -35,7 +35,8 @@ test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow
 
 faults: $(VENV)/.dev
-	$(PYTEST) -m '' tests/test_fault_table.py tests/launch/test_whole_run.py tests/real_run tests/cli/test_bad_days.py
+	$(PYTEST) -m '' tests/test_fault_table.py tests/launch/test_whole_run.py tests/real_run tests/cli/test_bad_days.py \
+		tests/network
 
 # Needs Wine and micromamba: see tests/lab/windows-python.
 windows-check:

@@ -142,7 +142,7 @@ def _guard_notes(job: Job) -> Iterator[str]:
 def _stand_in_notes(batches: int | None) -> Iterator[str]:
     if batches:
         yield (
-            f"The script ends after about {counted(batches, 'step')}. Beyond those, trials spent "
+            f"The script stops after about {counted(batches, 'step')}. Beyond those, trials spent "
             "the time that its real steps took, and no batch reached the model."
         )
 

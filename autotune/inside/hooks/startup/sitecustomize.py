@@ -11,12 +11,17 @@ import sys
 from typing import Any
 
 _HERE = os.path.dirname(__file__)  # noqa: PTH120  (pathlib is slow to import)
+_OUR_FOLDER = os.path.normpath(_HERE + "/../../../..")
+_IS_ELSEWHERE = importlib.util.find_spec("autotune") is None
 
 
-def _install(module: str) -> None:
-    if importlib.util.find_spec("autotune") is None:  # the script runs in another environment
-        sys.path.append(os.path.normpath(_HERE + "/../../../.."))
+def _install(module: str, has_dependencies: bool) -> None:
+    """A process of another environment borrows our folder, and keeps it only if it has to."""
+    if _IS_ELSEWHERE:
+        sys.path.append(_OUR_FOLDER)
     importlib.import_module(module).install()
+    if _IS_ELSEWHERE and not has_dependencies:
+        sys.path.remove(_OUR_FOLDER)
 
 
 class _AfterTorch:
@@ -34,7 +39,7 @@ class _AfterTorch:
             def execute_then_install(module: Any) -> None:
                 execute(module)
                 try:
-                    _install(self._driver)
+                    _install(self._driver, has_dependencies=True)
                 except Exception as error:
                     if "DLTUNE_RUN" not in os.environ:  # a real run goes on without us
                         raise
@@ -56,7 +61,7 @@ def _give_way_to_hidden_sitecustomize() -> None:
 # These names are those of wire/messages.py, which is too slow to import in every process.
 if sys.version_info >= (3, 10):  # noqa: UP036  (a script may start a tool that has an older Python)
     for _guard in os.environ.get("DLTUNE_GUARDS", "").split():
-        _install(_guard)
+        _install(_guard, has_dependencies=False)
 if _driver := os.environ.get("DLTUNE_DRIVER"):
     sys.meta_path.insert(0, _AfterTorch(_driver))
 _give_way_to_hidden_sitecustomize()
