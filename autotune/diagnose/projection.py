@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from autotune.core.finding import Finding, Origin
@@ -111,6 +111,19 @@ class Projection:
     def fatal_caches(self, limits: Limits) -> list[Trend]:
         caches = [one for one in self.trends if (one.kind, one.unit) == ("cache", "bytes")]
         return [cache for cache in caches if self._finding(cache, limits)]
+
+    def unproven_caches(self, limits: Limits) -> Iterator[str]:
+        """A replay cannot tell a cache that fits from a leak on each miss of a bounded one."""
+        for trend in self.trends:
+            if trend.kind != "cache" or self._is_the_loops(trend) or self._finding(trend, limits):
+                continue
+            leak = replace(trend, kind="leak")
+            with_leak = replace(self, trends=[leak if one is trend else one for one in self.trends])
+            if (found := with_leak._finding(leak, limits)) and found.severity == "error":
+                yield (
+                    "whether what grew with each new sample stops once all are read, as a cache "
+                    f"does: if not, it reaches the limit in epoch {found.epoch:,}"
+                )
 
     def findings(self, limits: Limits) -> list[Finding]:
         return [finding for trend in self.trends if (finding := self._finding(trend, limits))]

@@ -120,6 +120,7 @@ class Observations:
         projected: tuple[tuple[int, int], ...] = ()
         if projection := self.projection():
             findings, peak = findings + projection.findings(limits), self._with_sampler(peak)
+            skipped += projection.unproven_caches(limits)
             points = range(_PROJECTED_POINTS + 1)
             epochs = sorted({1 + n * (planned - 1) // _PROJECTED_POINTS for n in points})
             projected = tuple((epoch, projection.host_bytes(epoch)) for epoch in epochs)

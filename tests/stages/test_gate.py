@@ -55,6 +55,16 @@ def test_a_leak_is_an_error_only_if_the_planned_run_reaches_the_limit(
     assert "even one that was read before" in record.findings[0].message
 
 
+@pytest.mark.parametrize(("cached", "is_doubted"), [(math.inf, True), (2_000, False)])
+def test_a_cache_that_fits_is_not_taken_for_proven_while_it_grows(cached, is_doubted):
+    world = World(samples=100_000, cache_bytes=20_000, cache_samples=cached, cpu_s=0.003)
+
+    record = check(world, PERSISTENT)
+
+    assert record.findings == []
+    assert any("as a cache does" in one for one in record.skipped_checks) == is_doubted
+
+
 @pytest.mark.parametrize(("cached", "expected"), [(math.inf, [("growth", "error")]), (66_000, [])])
 def test_a_cache_is_read_further_to_see_whether_it_levels_off(cached, expected):
     world = World(samples=10_000_000, cache_bytes=20_000, cache_samples=cached, cpu_s=0.003)
