@@ -2,6 +2,8 @@
 
 import contextlib
 import http.server
+import select
+import socket
 import socketserver
 import ssl
 import threading
@@ -52,6 +54,21 @@ class _Lines(socketserver.StreamRequestHandler):
             self.server.seen.append(line.strip())
             time.sleep(self.server.delay_s)
             self.wfile.write(SAMPLE)
+
+
+class _Tunnel(socketserver.StreamRequestHandler):
+    """A proxy that leads every CONNECT to one mock server."""
+
+    rbufsize = 0
+
+    def handle(self):
+        while self.rfile.readline().strip():
+            pass
+        with socket.create_connection(self.server.leads_to.server_address) as far:
+            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+            other = {far: self.request, self.request: far}
+            while data := (ready := select.select([*other], [], [])[0][0]).recv(1 << 16):
+                other[ready].sendall(data)
 
 
 class _Datagrams(socketserver.BaseRequestHandler):
@@ -119,6 +136,10 @@ def web_server(authority_file=None, **attributes):
 def line_server(authority_file=None, **attributes):
     address, tls = ("127.0.0.1", 0), _tls(authority_file)
     return _serving(socketserver.ThreadingTCPServer, address, _Lines, tls=tls, **attributes)
+
+
+def proxy(server):
+    return _serving(socketserver.ThreadingTCPServer, ("127.0.0.1", 0), _Tunnel, leads_to=server)
 
 
 def unix_server(path):

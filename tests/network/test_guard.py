@@ -117,6 +117,33 @@ def test_an_allowed_host_gets_every_write_and_another_gets_none(tmp_path, author
     assert {one.target.port for one in result.attempts} == {other.port}
 
 
+def test_behind_a_proxy_the_host_itself_is_judged_and_named(tmp_path):
+    authority = tmp_path / "authority.pem"
+    with servers.web_server(authority) as server, servers.proxy(server) as proxy:
+        code = f"""
+            for client in (Urllib, Requests, AsyncHttpx):
+                assert client.read("https://localhost:{server.port}", 1) == SAMPLE
+                client.write("https://localhost:{server.port}")
+        """
+        env = servers.trusting(authority) | {
+            "no_proxy": "",
+            "NO_PROXY": "",
+            "https_proxy": proxy.url,
+        }
+        result = run(tmp_path, code, env=env)
+    assert proxy.connections and server.seen == [("GET", "/data/1")] * 3
+    assert {str(one.target) for one in result.attempts} == {f"localhost:{server.port}"}
+
+
+def test_python_is_guarded_where_the_kernel_filters_nothing(tmp_path, monkeypatch, authority):
+    monkeypatch.setattr(seccomp, "numbers", lambda: None)
+    with servers.web_server(authority) as server:
+        code = f"assert Urllib.read('{server.url}', 1) == SAMPLE; Urllib.write('{server.url}')"
+        result = run(tmp_path, code, env=servers.trusting(authority))
+    assert server.seen == [("GET", "/data/1")]
+    assert set(result.reasons) == {"writes"}
+
+
 def test_reads_that_post_pass_whole_however_they_are_sent(tmp_path, authority):
     with servers.web_server(authority) as server:
         code = f"""
