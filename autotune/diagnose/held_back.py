@@ -26,7 +26,7 @@ from autotune.wire.replies import BadSample, RankError
 _MAX_FINDINGS = 8
 _NEARBY_LINES = 6  # within which a script usually looks at a reply or an exit status
 _BEFORE_A_STALL_S, _RETRYING_S = 3.0, 30.0
-_SHORTEST_NAME = 4  # of a file, that would not be in a message by chance
+_FILE_NAME = re.compile(r"/([\w=.-]{1,60}\.[a-z][a-z0-9]{0,10})$")
 # What code raises when a reply lacks what it should hold, and what HTTP clients raise.
 _EMPTY_REPLY = re.compile(r"(Key|Index|Type|Value|Attribute|Assertion)Error|\.")
 _NOT_FOUND = re.compile(r"\b404\b|NoSuchKey|NoSuchUpload")
@@ -39,8 +39,17 @@ _WHY = {
 _SCRIPT_PHASES = (*STEP_PHASES, Phase.BETWEEN)
 
 
+def _file_name(attempt: Attempt) -> str | None:
+    """Show no more of a path than this, since a webhook's path is its password."""
+    found = _FILE_NAME.search(attempt.what)
+    return found[1] if found else None
+
+
 def _description(attempt: Attempt) -> str:
-    what = attempt.what if attempt.is_request else f"the traffic of {attempt.what}"
+    what = f"the traffic of {attempt.what}"
+    if attempt.is_request:
+        method, name = attempt.what.split()[0], _file_name(attempt)
+        what = f"a {method} of {name}" if name else f"a {method}"
     return f"Trials held back {what} to {attempt.target}. {_WHY[attempt.reason]}"
 
 
@@ -155,8 +164,7 @@ def _explains_error(attempt: Attempt, raised: Raised, is_loading: bool) -> bool:
     if could_follow and _is_raised_by_sender(attempt, raised.frames):
         return True
     if attempt.needs_no_reply:  # the job may look for what it takes to be uploaded
-        name = attempt.what.partition(" /")[2].rpartition("/")[2]
-        is_named = len(name) >= _SHORTEST_NAME and name in raised.text
+        is_named = (name := _file_name(attempt)) is not None and name in raised.text
         return is_named or (not is_loading and bool(_NOT_FOUND.search(raised.text)))
     if is_loading:
         return bool(attempt.origin.reader) and attempt.reason != "writes"

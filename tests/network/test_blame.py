@@ -90,6 +90,13 @@ def test_every_host_is_named_however_many_lines_write_to_another():
     assert findings[1].remedy.endswith("--allow-network '[::1]:80'")
 
 
+def test_a_finding_names_a_file_and_no_webhooks_path():
+    held = [UPLOAD, attempt("POST /services/T0/B0/MadeUpMadeUp", user(9))]
+    upload, hook = held_back.warnings([HeldBack(one, 0.0, 0.0) for one in held])
+    assert "a PUT of last.pt to bucket.example:443" in upload.message
+    assert "a POST to bucket.example:443" in hook.message
+
+
 def test_a_dataset_that_goes_on_without_its_reply_is_not_fully_checked():
     assert held_back.not_checked([HeldBack(UPLOAD, 0.0, 0.0)]) == []
     assert "bucket.example" in held_back.not_checked([HeldBack(PING, 0.0, 0.0)])[0]

@@ -17,7 +17,7 @@ from autotune.wire.network import Attempt, Place
 Own = Callable[..., Any]  # the method that was replaced
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
 _UNIX = getattr(socket, "AF_UNIX", None)
-_MAX_NAMES = 1024
+_MAX_NAMES, _PORTS = 1024, 65_536
 _names: dict[str, str] = {}  # of the addresses that were looked up
 
 
@@ -57,8 +57,13 @@ def fill(buffer: Any, connection: Connection, max_bytes: int) -> int:
     return len(data)
 
 
-def _look_up(own: Own, host: Any, *given: Any, **named: Any) -> Any:
-    found = own(host, *given, **named)
+def _look_up(own: Own, host: Any, port: Any, *given: Any, **named: Any) -> Any:
+    if host and connecting.CONNECT_CALL and isinstance(port, int) and 0 < port < _PORTS:
+        # The resolver sorts addresses by connecting to each. Without a port, that passes at once.
+        rows = own(host, 0, *given, **named)
+        found = [(*row[:4], (row[4][0], port, *row[4][2:])) for row in rows]
+    else:
+        found = own(host, port, *given, **named)
     if len(_names) > _MAX_NAMES:
         _names.clear()
     if host:

@@ -33,9 +33,11 @@ def can_read_memory(pid: int) -> bool:
 
 def _peer(call: seccomp.Call) -> Place | None:
     """Return None for a family of addresses that leads to no server."""
-    with Path(f"/proc/{call.thread}/mem").open("rb", buffering=0) as memory:
-        length = min(call.address_bytes, _ADDRESS_BYTES)
-        address = os.pread(memory.fileno(), length, call.address_at)
+    memory = os.open(f"/proc/{call.thread}/mem", os.O_RDONLY)
+    try:
+        address = os.pread(memory, min(call.address_bytes, _ADDRESS_BYTES), call.address_at)
+    finally:
+        os.close(memory)
     (family,), (port,) = struct.unpack_from("=H", address), struct.unpack_from("!H", address, 2)
     if family == socket.AF_INET:
         return Place(socket.inet_ntop(family, address[4:8]), port) if port else None
@@ -106,10 +108,8 @@ class NativeConnections:
         is_known_reader = (process.pid, peer) in self._read_by_worker
         if is_known_reader or not _reason_of_program(inherited, peer, process):
             return _PASS
-        if self._is_allowed(peer, peer):
-            return _PASS
         owner = self._job_sockets.owner(peer)
-        if owner == "job":
+        if owner == "job" or self._is_allowed(peer, peer):
             return _PASS
         if peer.port and call.is_connect and _is_datagram(call):
             return _PASS if owner == "nobody" else self._mute(process, call)
