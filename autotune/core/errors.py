@@ -53,4 +53,11 @@ def blamed_on_user(doing: str, remedy: str = "Fix the error shown above.") -> It
 class GuardRefused(UsageError):
     """A guard, and not the user's code, is why a trial could not go on."""
 
-    location: str | None = None  # of the user's line that was stopped
+    def __init__(
+        self, message: str, remedy: str, user_traceback: str = "", location: str | None = None
+    ) -> None:
+        super().__init__(message, remedy, user_traceback)
+        self.location = location  # of the user's line that was stopped
+
+    def as_reply(self) -> Refused:
+        return Refused(self.message, self.remedy, self.user_traceback, True, self.location)

@@ -242,10 +242,9 @@ class Record(Model):
 
 def refusal_record(command: CommandName, error: UsageError, job: Job | None = None) -> Record:
     stack = error.user_traceback or None
+    location = error.location if isinstance(error, GuardRefused) else None
     code: Code = "held-back" if isinstance(error, GuardRefused) else "bad-input"
-    finding = make_finding(
-        code, error.message, error.remedy, stack=stack, location=getattr(error, "location", None)
-    )
+    finding = make_finding(code, error.message, error.remedy, stack=stack, location=location)
     return Record(command=command, status="error", job=job or Job(), findings=[finding])
 
 

@@ -1,4 +1,4 @@
-"""Findings for what the network guard has held back, and for the failures that follow from it."""
+"""Findings for what a guard has held back, and for the failures that follow from it."""
 
 import re
 from collections.abc import Sequence
@@ -93,9 +93,19 @@ def refusal(attempt: Attempt, shown: str) -> GuardRefused:
     location = user_location(attempt.origin.frames)
     where = f" It is sent at {location}." if location else ""
     message = f"{_description(attempt)}{where} The job cannot go on without it."
-    refused = GuardRefused(message, _remedy(attempt), shown)
-    refused.location = location
-    return refused
+    return GuardRefused(message, _remedy(attempt), shown, location)
+
+
+def as_warning(refused: GuardRefused) -> Finding:
+    """For a job that has its answer all the same."""
+    known = {"severity": "warning", "location": refused.location}
+    stack = refused.user_traceback or None
+    return make_finding("held-back", refused.message, refused.remedy, stack=stack, **known)
+
+
+def not_yet_told(warnings: Sequence[Finding], findings: Sequence[Finding | None]) -> list[Finding]:
+    told = {(one.location, one.remedy) for one in findings if one and one.code == "held-back"}
+    return [one for one in warnings if (one.location, one.remedy) not in told]
 
 
 def shown_failure(answer: Answer[Any]) -> str:

@@ -9,6 +9,7 @@ from autotune.core.finding import Finding
 from autotune.core.job import Job
 from autotune.core.record import CommandName, Coverage, Measured, Record, Status, StoredMark
 from autotune.core.units import counted, format_size
+from autotune.diagnose import held_back
 from autotune.diagnose.machines import device_shared, throttled
 from autotune.monitor.system import system
 from autotune.stages.advise import Advice
@@ -47,11 +48,12 @@ def build_record(
     script = workload.script if workload else None
     if workload and not script:
         job = job.model_copy(update={"device": job.device or workload.device.kind})
+    held = held_back.not_yet_told(context.runner.guard_findings, findings)
     found = [
         one
         for one in (
             *findings,
-            *context.runner.guard_findings,
+            *held,
             throttled(throttled_by),
             device_shared(setup.others_utilization),
         )

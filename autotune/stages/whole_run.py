@@ -10,10 +10,9 @@ from autotune.core import placeholders
 from autotune.core.answers import Answer, TrialFailed
 from autotune.core.errors import GuardRefused
 from autotune.core.finding import Finding, Origin, errors_in, make_finding
-from autotune.core.held_writes import as_warning
 from autotune.core.symptoms import Stall
 from autotune.core.units import counted, format_size
-from autotune.diagnose import habits
+from autotune.diagnose import habits, held_back
 from autotune.diagnose.circumstances import loader_name
 from autotune.stages.context import Context
 from autotune.stages.rehearsal_result import Observations
@@ -84,7 +83,7 @@ class WholeRun:
             answer = self._go_round()
         except GuardRefused as refused:
             seen.skipped_checks.append(f"{_WHAT}: it was held back")
-            seen.findings.append(as_warning(refused))
+            seen.findings.append(held_back.as_warning(refused))
             return
         seen.peak = seen.peak.highest(answer.peak)
         if (report := answer.script) and 0 in report.loaders:

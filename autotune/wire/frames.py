@@ -62,6 +62,7 @@ def _exit_status(error: BaseException) -> int | None:
 
 def installed_package(frame: Frame) -> str | None:
     found = re.findall(r"[/\\](?:site|dist)-packages[/\\]([^/\\]+)", frame.file)
+    found = found or re.findall(r"^(\w+)/.*\.(?:pyx|pxi)$", frame.file)  # as Cython names its files
     return found[-1] if found else None
 
 

@@ -265,6 +265,8 @@ class Refused:
     message: str
     remedy: str
     user_traceback: str
+    is_held_back: bool = False  # by a guard
+    location: str | None = None
 
 
 @dataclass(frozen=True)

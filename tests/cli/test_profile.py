@@ -146,9 +146,15 @@ def test_fixed_knobs_are_obeyed_and_prints_stay_out_of_json(folder):
 def test_the_python_api_builds_the_dataset_at_most_four_times(folder, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.syspath_prepend(ROOT / "tests" / "lab")
+    (folder / "constructions").touch()
 
     tuned = autotune.profile(
-        "mine:Counted", model="variations:linear", batch_size=16, epochs=5, budget="2m"
+        "mine:Counted",
+        model="variations:linear",
+        batch_size=16,
+        epochs=5,
+        budget="2m",
+        allow_write=["constructions"],
     )
 
     assert (tuned.status, tuned.exit_code) == ("ok", 0)

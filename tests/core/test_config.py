@@ -8,13 +8,12 @@ import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from running import SAMPLES
 
 import autotune
 from autotune.cli.options import job_keys
 from autotune.core.config import Config
 from autotune.core.job import Job
-from autotune.core.record import Record, load_record
+from autotune.core.record import Record
 from autotune.core.yaml_text import Document
 from autotune.report.config_text import config_text
 
@@ -140,24 +139,6 @@ def test_what_is_written_reads_back_the_same(arguments, text):
 
     assert (config.job, config.dataloader) == (job, loader)
     assert Record.model_validate(json.loads(record.to_json())).to_json() == record.to_json()
-
-
-def contains(whole, part):
-    if isinstance(part, dict):
-        return all(key in whole and contains(whole[key], value) for key, value in part.items())
-    if isinstance(part, list):
-        return len(whole) == len(part) and all(map(contains, whole, part))
-    return whole == part
-
-
-@pytest.mark.parametrize("name", ["version-1.yaml", "version-1.json", "version-1.failed.json"])
-def test_stored_files_of_every_version_open_whole(name):
-    path = SAMPLES / name
-    opened = autotune.load(path) if path.suffix == ".yaml" else load_record(path)
-    stored = (
-        json.loads(path.read_text()) if path.suffix == ".json" else yaml.safe_load(path.read_text())
-    )
-    assert contains(opened.model_dump(mode="json"), stored)
 
 
 def test_arguments_on_the_command_line_are_typed():

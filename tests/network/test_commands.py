@@ -75,8 +75,9 @@ def test_a_script_that_fails_without_its_upload_still_gets_its_answer(tmp_path):
         result = check_script(tmp_path, server, each_step=upload)
     assert server.writes == []
     assert (result.status, result.errors) == (0, []), result
-    assert source_at(result.findings("held-back")[0]["location"]) == upload
-    assert any("--allow-network" in one for one in result.record["skipped_checks"])
+    [warning] = result.findings("held-back")
+    assert source_at(warning["location"]) == upload
+    assert any("it was held back" in one for one in result.record["skipped_checks"])
 
 
 def test_a_script_that_needs_the_reply_is_refused_until_the_host_is_allowed(tmp_path):

@@ -31,7 +31,6 @@ from autotune.inside.driver.unfed_steps import UnfedSteps
 from autotune.inside.handles import script_handles
 from autotune.inside.hooks.discovery import Discovery
 from autotune.inside.hooks.follower import Followed, follower
-from autotune.inside.hooks.large_opens import announce_large_opens
 from autotune.inside.hooks.other_work import announce_trainer, is_other_program
 from autotune.inside.hooks.patches import install_hooks, is_being_spawned, new_iterator
 from autotune.inside.hooks.settings import Iterate, TorchLoader, current_settings
@@ -53,7 +52,6 @@ _MAIN_GUARD = 'if __name__ == "__main__"'
 def install() -> None:
     """The start-up hook calls this once the script has imported torch."""
     launch: Launch = pickle.loads(Path(os.environ[LAUNCH_VARIABLE]).read_bytes())
-    announce_large_opens(launch.folder)
     trainers.build_without_uploads()
     if not is_other_program():
         follower.start()

@@ -20,7 +20,6 @@ from autotune.inside.driver import culprits, trainers
 from autotune.inside.driver.finiteness import LossWatch
 from autotune.inside.driver.script_link import ScriptLink
 from autotune.inside.hooks.follower import Followed, Match, follower
-from autotune.inside.hooks.large_opens import announce_large_opens
 from autotune.inside.hooks.other_work import announce_trainer, is_other_program
 from autotune.inside.hooks.patches import install_hooks
 from autotune.inside.hooks.recogniser import Recogniser
@@ -51,7 +50,6 @@ _TUNED = ""  # the key of the tuned loader
 def install() -> None:
     """The start-up hook calls this once the script has imported torch."""
     launch: Launch = pickle.loads(Path(os.environ[LAUNCH_VARIABLE]).read_bytes())
-    announce_large_opens(launch.folder)
     trainers.build_without_uploads()
     if not is_other_program():
         install_hooks(WholeRun(launch))

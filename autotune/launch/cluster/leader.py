@@ -6,7 +6,7 @@ from functools import reduce
 from typing import Any
 
 from autotune.core.answers import Answer
-from autotune.core.errors import UsageError
+from autotune.core.errors import GuardRefused, UsageError
 from autotune.core.job import Job, differing_options
 from autotune.core.record import Record
 from autotune.core.usage import Host, Usage
@@ -77,7 +77,12 @@ class Cluster(Node):
             if isinstance(reply.content, Refused):
                 refused = reply.content
                 message = f"On node {node}: {refused.message}"
-                raise UsageError(message, refused.remedy, refused.user_traceback)
+                words = (message, refused.remedy, refused.user_traceback)
+                raise (
+                    GuardRefused(*words, refused.location)
+                    if refused.is_held_back
+                    else UsageError(*words)
+                )
             if isinstance(reply.content, Attempt):
                 self.network.hold(reply.content)
             elif reply.number == self._number:

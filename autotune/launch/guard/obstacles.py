@@ -9,7 +9,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from autotune.core import shell
-from autotune.core.held_writes import WriteHeldBack
+from autotune.core.errors import GuardRefused
 from autotune.core.job import Job
 from autotune.core.units import MIB, format_size
 from autotune.launch.guard.kept_layer import KeptLayer
@@ -46,6 +46,12 @@ _NAMELESS = {
     OVERLAY: re.compile("Value too large for defined data type"),
     LANDLOCK: re.compile(r"strerror: Permission denied|Permission denied \(os error 13\)"),
 }
+
+
+class WriteHeldBack(GuardRefused):
+    def __init__(self, message: str, remedy: str, location: str | None = None) -> None:
+        where = f" That is at {location}." if location else ""
+        super().__init__(message + where, remedy, location=location)
 
 
 class Cleared(WriteHeldBack):
