@@ -34,7 +34,7 @@ _FOR_TARGETS_ONLY = (
 )
 # Keys that hold free text, and so may hold a secret. Only trials need them.
 TEXT_KEYS = (*_CODE, "command", "device", "allow_write", "allow_network", "rdzv_endpoint")
-_FOR_SCRIPTS_ONLY = ("loader", "whole_run")
+_FOR_SCRIPTS_ONLY = ("whole_run",)  # `loader` tells `run` where a TARGET's settings go
 _FOR_ONE_LAUNCH, _ALWAYS_STORED = ("node_rank", "rdzv_endpoint"), {"precision", "optimizer"}
 _LIVE = "<live "
 _ALIASES = {"float32": "fp32", "32": "fp32", "float16": "fp16", "bfloat16": "bf16"}

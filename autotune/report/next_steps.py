@@ -46,7 +46,8 @@ def _changes(record: Record) -> Step:
         unreached = "; no flag or line of yours was seen to set it" * (not one.words)
         words = one.words or f"{one.setting}={one.after!r}"
         lines.append(f"{words}  (was {one.before!r}{unreached})")
-    lines += [shell.assignment(name, value) for name, value in record.tuned_env.items()]
+    shown = {one.setting for one in record.changes or ()}
+    lines += [shell.assignment(*pair) for pair in record.tuned_env.items() if pair[0] not in shown]
     return ("What changes:", lines) if lines else ("Your settings need no change.", [])
 
 

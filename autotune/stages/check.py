@@ -8,6 +8,7 @@ from autotune.core.config import Config, stated_settings
 from autotune.core.errors import OutOfTime, UsageError
 from autotune.core.finding import Finding, errors_in
 from autotune.core.record import Measured, Record, Status
+from autotune.core.run_plan import settings_under_run
 from autotune.core.units import format_rate
 from autotune.diagnose.habits import settings_differ
 from autotune.diagnose.machines import machine_changed
@@ -74,7 +75,10 @@ class _Check:
         self._settings = settings = self._settings_to_check()
         self._findings.append(machine_changed(self._config.machine, context.setup.machine))
         own, script = context.setup.workload.own_settings, context.setup.workload.script
-        if own and script and not context.setup.job.is_started_by_run:
+        if own and script:
+            if context.setup.job.is_started_by_run:
+                is_stream = not context.setup.workload.can_replay
+                own = settings_under_run(self._config, own, script, is_stream)
             self._findings.append(
                 settings_differ(own, settings, stated_settings(self._config), script.location)
             )

@@ -20,7 +20,6 @@ class ScriptFacts:
 
     location: str  # where the training loader is built
     loader_key: str
-    ordinal: int  # among the loaders with that key, in order of first use
     device: str
     batches_per_step: int  # that the script fetches together, before the steps that use them
     earlier_passes: int = 0  # over that loader before it is trained on, as for statistics

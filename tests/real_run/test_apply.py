@@ -222,6 +222,16 @@ def test_inside_a_trial_it_leaves_the_script_to_that_trial(tmp_path):
     assert (result.status, result.stdout, result.stderr) == (0, "the.trials\n", "")
 
 
+@pytest.mark.faults
+def test_check_warns_of_settings_that_run_would_leave_out(tmp_path):
+    command = ["dltune", "run", "--", *script(tmp_path, "--epochs 100000")]
+    write(tmp_path, job={"command": command, "epochs": 3, "whole_run": False})
+
+    (finding,) = dltune(tmp_path, "check", "--json").findings("settings-differ")
+
+    assert "batch_size=8" in finding["message"] and "num_workers" not in finding["message"]
+
+
 def test_a_file_without_settings_is_not_passed_over_in_silence(tmp_path):
     (tmp_path / "dltune.yaml").write_text("job: {epochs: 3}\n")
 

@@ -149,7 +149,11 @@ def test_placeholders_are_filled_and_other_braces_stay():
     ("blocks", "own", "applied"),
     [
         ({}, "8", {"OMP_NUM_THREADS"}),
-        ({"job": {"loader": "train.py:3"}}, None, {"OMP_NUM_THREADS", "DATA"}),
+        (
+            {"job": {"target": "data:Rows", "loader": "train.py:3"}},
+            None,
+            {"OMP_NUM_THREADS", "DATA"},
+        ),
         ({"tuned_loader": MARK, "tuned_from": {}}, None, {"OMP_NUM_THREADS", "DATA"}),
         ({"tuned_loader": MARK, "tuned_from": {}}, "8", {"DATA"}),
         ({"tuned_from": {"OMP_NUM_THREADS": "8"}}, "8", {"OMP_NUM_THREADS"}),

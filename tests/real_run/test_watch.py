@@ -68,6 +68,12 @@ def test_each_hang_and_death_of_the_lab_is_explained_in_its_epoch(tmp_path, data
     assert finding["epoch"] == int((tmp_path / "epoch").read_text().split()[0]) >= 12, result
 
 
+def test_a_deadlock_is_proven_though_a_thread_of_ours_waits_beside_it(tmp_path):
+    result = watched(tmp_path, "--on-stall stop --hang-timeout 1h", "deadlock --at 1")
+
+    assert result.status == 124 and findings(tmp_path) == [("hang", "error")], result
+
+
 def test_a_kill_near_the_memory_limit_is_explained_from_the_last_readings(tmp_path):
     result = watched(tmp_path, "--max-memory 200M", "kill --workers 0 --step-s 0.03")
 

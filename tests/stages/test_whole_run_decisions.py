@@ -26,7 +26,7 @@ SETTINGS, REAL_BATCHES = Settings(32).but(num_workers=2), 3125
 def go_round(script, **known):
     """Return the observations, and the plans that were tried. The host has 64 GiB."""
     context, plans = context_for(World()).started(), []
-    workload = replace(context.setup.workload, script=ScriptFacts("t.py:1", "", 0, "cpu", 1))
+    workload = replace(context.setup.workload, script=ScriptFacts("t.py:1", "", "cpu", 1))
     seen = Observations(replace(context.setup, workloads=(workload,)), SETTINGS, Horizon(100))
     seen = replace(seen, **known)
     context.runner.run = lambda plan: plans.append(plan) or script(plan)

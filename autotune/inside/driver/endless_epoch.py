@@ -227,7 +227,7 @@ class EndlessEpoch:
         one = _chosen(trained_on, self._job.loader)
         others = tuple(other.key for other in trained_on if other is not one)
         uses = (found[one.mark], discovery.earlier_passes.get(one.mark, 0), others)
-        facts = ScriptFacts(one.site.location, one.key, one.mark.place, discovery.device, *uses)
+        facts = ScriptFacts(one.site.location, one.key, discovery.device, *uses)
         (loader, own), self._iterated = self._iterated[one.mark], {}
         facts = replace(facts, mark=one.mark, makes_own_iterators=own is new_iterator)
         return replace(facts, never_ends=never_ends(loader))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from autotune.core.units import KIB
 from autotune.monitor.system.portable import Pages, Resident, System, Use
+from autotune.wire.heartbeat import STACK_THREAD
 
 _SYSTEM_CALLS = {"x86_64": (0, 1, 202), "aarch64": (63, 64, 98)}
 _READ_CALL, _WRITE_CALL, _FUTEX_CALL = _SYSTEM_CALLS.get(platform.machine(), (-2, -2, -2))
@@ -45,7 +46,10 @@ def _system_calls(pid: int) -> list[list[int]]:
         threads = os.listdir(f"/proc/{pid}/task")  # noqa: PTH208
     except OSError:
         return []
-    return [_system_call(pid, thread) for thread in threads]
+    own = (
+        t for t in threads if t == str(pid) or _read(pid, f"task/{t}/comm").strip() != STACK_THREAD
+    )
+    return [_system_call(pid, thread) for thread in own]
 
 
 class Linux(System):
