@@ -67,7 +67,7 @@ def _look_up(own: Own, host: Any, port: Any, *given: Any, **named: Any) -> Any:
     if len(_names) > _MAX_NAMES:
         _names.clear()
     if host:
-        _names.update((row[4][0], os.fsdecode(host)) for row in found)
+        _names.update((str(row[4][0]), os.fsdecode(host)) for row in found)
     return found
 
 
