@@ -24,17 +24,18 @@ from autotune.launch.network.guard import NetworkGuard  # noqa: E402
 from autotune.launch.process_tree import ProcessTree  # noqa: E402
 
 READER = """
-import sys, time, clients
+import statistics, sys, time, clients
 
 class Objects:
     def __len__(self): return 1000
     def __getitem__(self, index): return getattr(clients, sys.argv[1]).read(sys.argv[2], index)
 
-Objects()[0]
-started = time.perf_counter()
-for index in range(int(sys.argv[3])):
+def timed(index):
+    started = time.perf_counter()
     Objects()[index]
-print(time.perf_counter() - started)
+    return time.perf_counter() - started
+
+print(statistics.median(map(timed, range(int(sys.argv[3])))))
 """
 
 

@@ -1,8 +1,8 @@
 """What the user's processes and the network guard tell each other."""
 
+import functools
 import json
 import os
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -62,11 +62,10 @@ class Origin:
         frames = tuple(Frame(**row) for row in data["frames"])
         return cls(data["reader"], frames, data["holds_up_the_job"])
 
-    @classmethod
-    def inherited(cls, environ: Mapping[str, str]) -> "Origin":
-        """Return the origin of the process that has these variables."""
-        text = environ.get(ORIGIN_VARIABLE)
-        return cls.from_data(json.loads(text)) if text else cls()
+    @staticmethod
+    @functools.lru_cache(maxsize=64)  # a dataset may start a program for each sample
+    def from_text(text: str) -> "Origin":
+        return Origin.from_data(json.loads(text)) if text else Origin()
 
     def to_text(self) -> str:
         return json.dumps(asdict(self))

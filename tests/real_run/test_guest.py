@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -148,10 +149,16 @@ def test_the_training_outlives(tmp_path, victim):
     assert not folder.exists()
 
 
+@pytest.fixture
+def short_folder():
+    """Workers keep a socket in TMPDIR, and its path must fit in about 100 bytes."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield folder
+
+
 @pytest.mark.parametrize("size", ["4k", "40k", "100k"])
-def test_the_training_finishes_on_a_full_disk(tmp_path, size):
-    full = tmp_path / "full"
-    full.mkdir()
+def test_the_training_finishes_on_a_full_disk(tmp_path, short_folder, size):
+    full = short_folder
     (tmp_path / "dltune.yaml").write_text("dataloader: {num_workers: 1}")
     mount = f'mount -t tmpfs -o size={size} tmpfs {full} && echo . > {full}/a && exec "$@"'
     prefix = ["unshare", "-Urm", "sh", "-c", mount, "-"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import functools
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 from autotune.inside.network.wrapping import wrap
@@ -27,7 +29,8 @@ _MAX_FRAMES = 60
 _ENV_POSITION = 10  # among the arguments of Popen
 # For each thread: the stack that started it, the one that started that thread, and so on.
 _started_by: weakref.WeakKeyDictionary[threading.Thread, list[Stack]] = weakref.WeakKeyDictionary()
-_of_process = Origin.inherited(os.environ)
+_of_process = Origin.from_text(os.environ.get(ORIGIN_VARIABLE, ""))
+_as_text = functools.lru_cache(maxsize=64)(Origin.to_text)
 
 
 def install() -> None:
@@ -61,9 +64,8 @@ def current_reader() -> Reader | None:
 def current_origin() -> Origin:
     """Return the origin, with the stack that best shows the user which line of theirs it is."""
     own = frames_of(sys._getframe(1))
-    stacks = [own, *_callers_of_library(), *_starters(), _of_process.frames]
-    if _of_process.frames and not _is_trainer():  # a tool that is written in Python
-        stacks.insert(0, _of_process.frames)
+    of_tool = () if _is_trainer() else _of_process.frames  # one that is written in Python
+    stacks = chain([of_tool, own], _callers_of_library(), _starters(), [_of_process.frames])
     frames = next((one for one in stacks if any(is_users_file(f.file) for f in one)), own)
     is_main = threading.current_thread() is threading.main_thread()
     return Origin(current_reader(), frames[-_MAX_FRAMES:], is_main and frames is own)
@@ -89,12 +91,12 @@ def _start_thread(own: Callable[..., None], thread: threading.Thread) -> None:
 def _start_program(own: Callable[..., None], process: Any, *given: Any, **named: Any) -> None:
     if len(given) <= _ENV_POSITION:
         env = os.environ if named.get("env") is None else named["env"]
-        named["env"] = {**env, ORIGIN_VARIABLE: current_origin().to_text()}
+        named["env"] = {**env, ORIGIN_VARIABLE: _as_text(current_origin())}
     own(process, *given, **named)
 
 
 def _run_shell(own: Callable[..., int], command: Any) -> int:
-    os.putenv(ORIGIN_VARIABLE, current_origin().to_text())
+    os.putenv(ORIGIN_VARIABLE, _as_text(current_origin()))
     try:
         return own(command)
     finally:

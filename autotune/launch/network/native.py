@@ -4,15 +4,12 @@ import contextlib
 import errno
 import functools
 import os
-import re
 import socket
 import struct
 from collections.abc import Callable
-from pathlib import Path
-
-import psutil
 
 from autotune.launch.network import seccomp
+from autotune.launch.network.callers import Caller
 from autotune.launch.network.destinations import JobSockets, is_loopback
 from autotune.launch.network.native_stacks import NativeStacks
 from autotune.traffic import unreadable
@@ -51,12 +48,6 @@ def _is_datagram(call: seccomp.Call) -> bool:
     return os.getxattr(path, "system.sockprotoname").startswith(b"UDP")
 
 
-def _process_of(thread: int) -> psutil.Process:
-    found = re.search(r"^Tgid:\s*(\d+)", Path(f"/proc/{thread}/status").read_text(), re.M)
-    assert found is not None
-    return psutil.Process(int(found[1]))
-
-
 @functools.cache
 def _name_of(address: str) -> str:
     with contextlib.suppress(OSError):
@@ -87,7 +78,7 @@ class NativeConnections:
         for call in self._calls.until(is_over):
             try:
                 self._answer(call)
-            except (OSError, psutil.Error, struct.error, OverflowError):
+            except (OSError, ValueError, struct.error, OverflowError):
                 self._calls.answer(call, errno.EPERM)  # it has ended, or cannot be read
 
     def _answer(self, call: seccomp.Call) -> None:
@@ -103,58 +94,57 @@ class NativeConnections:
             self._interrupted[call.thread, peer] = answer
 
     def _judge(self, call: seccomp.Call, peer: Place) -> int:
-        process = _process_of(call.thread)
-        inherited = Origin.inherited(process.environ())
-        is_known_reader = (process.pid, peer) in self._read_by_worker
-        if is_known_reader or not _reason_of_program(inherited, peer, process):
+        caller = Caller(call.thread)
+        if self._read_by_worker and (caller.pid, peer) in self._read_by_worker:
+            return _PASS
+        if caller.inherited.reader and not _reason_of_program(caller, peer):
             return _PASS
         owner = self._job_sockets.owner(peer)
         if owner == "job" or self._is_allowed(peer, peer):
             return _PASS
         if peer.port and call.is_connect and _is_datagram(call):
-            return _PASS if owner == "nobody" else self._mute(process, call)
+            return _PASS if owner == "nobody" else _mute(caller, call)
         if owner == "nobody":  # a rank that is early. Whatever else answers is not the job's.
             return errno.ECONNREFUSED
-        return self._judge_by_origin(process, call, peer, inherited)
+        return self._judge_by_origin(caller, call, peer)
 
-    def _judge_by_origin(
-        self, process: psutil.Process, call: seccomp.Call, peer: Place, inherited: Origin
-    ) -> int:
-        own = self._stacks.origin(process, call.thread)
-        if own and own.frames and not inherited.reader:
-            origin, reason = own, _reason(own, peer, process)
+    def _judge_by_origin(self, caller: Caller, call: seccomp.Call, peer: Place) -> int:
+        own = self._stacks.origin(caller)
+        if own and own.frames and not caller.inherited.reader:
+            origin, reason = own, _reason(own, caller, peer)
         else:
-            origin, reason = inherited, _reason_of_program(inherited, peer, process)
+            origin, reason = caller.inherited, _reason_of_program(caller, peer)
         if not reason:
             if is_in_worker(origin.frames):
-                self._read_by_worker.add((process.pid, peer))
+                self._read_by_worker.add((caller.pid, peer))
             return _PASS
-        target = _target(peer, process.cmdline())
+        target = _target(peer, caller.command)
         if self._is_allowed(target, peer):
             return _PASS
-        what = "native code" if own else f"`{process.name()}`"
+        what = "native code" if own else f"`{caller.name}`"
         self._hold(Attempt(target, peer, what, reason, origin, not call.is_connect))
         return errno.EPERM
 
-    def _mute(self, process: psutil.Process, call: seccomp.Call) -> int:
-        """Let it connect but not send: the resolver connects such sockets only to find a route."""
-        with contextlib.suppress(OSError):
-            copy = seccomp.copy_descriptor(process.pid, call.descriptor)
-            with socket.socket(fileno=copy) as sock:
-                sock.shutdown(socket.SHUT_WR)  # takes effect, although it says "not connected"
-        return _PASS
+
+def _mute(caller: Caller, call: seccomp.Call) -> int:
+    """Let it connect but not send: the resolver connects such sockets only to find a route."""
+    with contextlib.suppress(OSError):
+        copy = seccomp.copy_descriptor(caller.pid, call.descriptor)
+        with socket.socket(fileno=copy) as sock:
+            sock.shutdown(socket.SHUT_WR)  # takes effect, although it says "not connected"
+    return _PASS
 
 
-def _reason(origin: Origin, peer: Place, process: psutil.Process) -> Reason | None:
+def _reason(origin: Origin, caller: Caller, peer: Place) -> Reason | None:
     """An address among the process's arguments or variables shows that a port is the web's."""
     reason = unreadable.reason_to_hold(origin.reader, peer.port)
-    texts = [*process.cmdline(), *process.environ().values()] if reason == "may consume" else []
+    texts = [*caller.command, caller.variables] if reason == "may consume" else []
     return None if unreadable.web_hosts(texts, peer.port) else reason
 
 
-def _reason_of_program(origin: Origin, peer: Place, process: psutil.Process) -> Reason | None:
-    reason = _reason(origin, peer, process)
-    return reason or unreadable.evident_reason_of_program(process.name(), process.cmdline()[1:])
+def _reason_of_program(caller: Caller, peer: Place) -> Reason | None:
+    reason = _reason(caller.inherited, caller, peer)
+    return reason or unreadable.evident_reason_of_program(caller.name, caller.command[1:])
 
 
 def _target(peer: Place, arguments: list[str]) -> Place:

@@ -5,16 +5,15 @@ import re
 import time
 from pathlib import Path
 
-import psutil
-
 from autotune.launch.network import seccomp
+from autotune.launch.network.callers import Caller, read_proc
 from autotune.monitor.stacks import parse_stack
 from autotune.traffic.readers import is_in_worker, reader_of
 from autotune.wire.frames import Frame, is_users_file
 from autotune.wire.network import Origin, stack_signal
 
 Stack = tuple[Frame, ...]
-_POLL_S, _MAX_WAIT_S = 0.0002, 3.0
+_POLL_S, _MAX_WAIT_S = 0.00005, 3.0
 
 
 class NativeStacks:
@@ -23,24 +22,25 @@ class NativeStacks:
     def __init__(self, path: Path, known: seccomp.Numbers) -> None:
         self._path, self._known = path, known
 
-    def origin(self, process: psutil.Process, thread: int) -> Origin | None:
+    def origin(self, caller: Caller) -> Origin | None:
         """Return None for a process that has no such hooks."""
-        if not self._has_hooks(process):
+        pid, thread = caller.pid, caller.thread
+        if not self._has_hooks(pid):
             return None
-        own = self._stacks(process.pid, thread, of_all_threads=False)
-        reader, is_main = reader_of(reversed(own[0])) if own else None, thread == process.pid
+        own = self._stacks(pid, thread, of_all_threads=False)
+        reader, is_main = reader_of(reversed(own[0])) if own else None, thread == pid
         if own and (reader or is_main):
             return Origin(reader, own[0], is_main)
-        stacks = self._stacks(process.pid, process.pid, of_all_threads=True)
+        stacks = self._stacks(pid, pid, of_all_threads=True)
         if worker := next(filter(is_in_worker, stacks), None):
             return Origin(reader_of(reversed(worker)), worker)
         return Origin(None, own[0]) if own else _origin_of_native_thread(stacks)
 
-    def _has_hooks(self, process: psutil.Process) -> bool:
-        if not _is_set(process.pid, process.pid, "SigCgt", stack_signal(False)):
+    def _has_hooks(self, pid: int) -> bool:
+        if not _is_set(pid, pid, "SigCgt", stack_signal(False)):
             return False
         ours = self._path.stat()
-        files = Path(f"/proc/{process.pid}/fd").iterdir()
+        files = Path(f"/proc/{pid}/fd").iterdir()
         return any(file.exists() and os.path.samestat(file.stat(), ours) for file in files)
 
     def _stacks(self, pid: int, thread: int, of_all_threads: bool) -> list[Stack]:
@@ -67,6 +67,6 @@ def _origin_of_native_thread(stacks: list[Stack]) -> Origin:
 
 
 def _is_set(pid: int, thread: int, fields: str, number: int) -> bool:
-    status = Path(f"/proc/{pid}/task/{thread}/status").read_text(errors="replace")
+    status = read_proc(f"{pid}/task/{thread}/status")
     masks = re.findall(rf"^{fields}:\s*(\w+)", status, re.M)
     return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
