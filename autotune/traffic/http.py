@@ -23,9 +23,22 @@ _LISTING_PATH = re.compile(r"/paths-info/[^/]+$|/git-upload-pack$")  # of a hub,
 _UPLOAD_KEYS = {"uploads", "uploadId", "uploadType", "delete"}
 _OPERATION_KEYS = ("action", "op", "operation", "method")
 _STATEMENT_KEYS = ("query", "q", "sql", "statement")
-_QUEUE = re.compile(r"\b(queues?|consumers?|subscriptions?|topics?)\b")
+_QUEUE_WORDS = ("queue", "consumer", "subscription", "topic")
+_QUEUE = re.compile(rf"\b({'|'.join(_QUEUE_WORDS)})s?\b")
 _TAKES_FROM_QUEUE = verbs.CONSUMING | {"get", "messages", "records"}
+# Each rule below by which a GET could be held back needs one of these.
+_WORTH_A_LOOK = [b"content-length", b"transfer-encoding", b"-override", b"x-amz-target"]
+_WORTH_A_LOOK += [f"{key}=".encode() for key in _OPERATION_KEYS]
+_WORTH_A_LOOK += [word.encode() for word in _QUEUE_WORDS]
 _GRAPHQL_READ = re.compile(r"\s*(query\b[^{]*|fragment\b[^{]*)?{\s*[A-Za-z_.]")
+
+
+def is_plain_read(data: bytes) -> bool:
+    """Whether this is one whole request that needs no closer look, as most samples' are."""
+    is_whole = data.endswith(b"\r\n\r\n") and data.count(b"\r\n\r\n") == 1
+    if not (is_whole and data.startswith((b"GET ", b"HEAD ")) and starts_a_request(data)):
+        return False
+    return not any(map(data.lower().__contains__, _WORTH_A_LOOK))
 
 
 def starts_a_request(data: bytes) -> bool:

@@ -13,8 +13,11 @@ from autotune.wire.network import Place
 
 
 def reason(line, body="", *headers):
-    rows = [f"{line} HTTP/1.1", "Host: store", f"Content-Length: {len(body)}", *headers, "", body]
-    return http.reason_to_hold(http.Request.parse("\r\n".join(rows).encode()))
+    length = [f"Content-Length: {len(body)}"] if body else []
+    data = "\r\n".join([f"{line} HTTP/1.1", "Host: store", *length, *headers, "", body]).encode()
+    found = http.reason_to_hold(http.Request.parse(data))
+    assert not (found and http.is_plain_read(data))
+    return found
 
 
 @pytest.mark.parametrize(

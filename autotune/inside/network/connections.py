@@ -96,6 +96,8 @@ class Connection:
         start = bytes(self._kept) + bytes(data[:_MAX_JUDGED_BYTES])
         if self._is_in_chunks:
             self._clear_chunks(data)
+        elif not self._kept and len(start) == len(data) and http.is_plain_read(start):
+            self._cleared_bytes = len(data)
         elif unsent_hellos and (tls := unsent_hellos.pop(start[:HELLO_BYTES], None)):
             target = Place(tls.server_hostname or self.target.host, self.target.port)
             connections[tls] = Connection(tls, self.peer, target, carrier=self)

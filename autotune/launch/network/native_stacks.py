@@ -21,6 +21,7 @@ class NativeStacks:
 
     def __init__(self, path: Path, known: seccomp.Numbers) -> None:
         self._path, self._known = path, known
+        self._hooked: set[int] = set()
 
     def origin(self, caller: Caller) -> Origin | None:
         """Return None for a process that has no such hooks."""
@@ -39,9 +40,11 @@ class NativeStacks:
     def _has_hooks(self, pid: int) -> bool:
         if not _is_set(pid, pid, "SigCgt", stack_signal(False)):
             return False
-        ours = self._path.stat()
-        files = Path(f"/proc/{pid}/fd").iterdir()
-        return any(file.exists() and os.path.samestat(file.stat(), ours) for file in files)
+        if pid not in self._hooked:
+            ours, files = self._path.stat(), Path(f"/proc/{pid}/fd").iterdir()
+            if any(file.exists() and os.path.samestat(file.stat(), ours) for file in files):
+                self._hooked.add(pid)
+        return pid in self._hooked
 
     def _stacks(self, pid: int, thread: int, of_all_threads: bool) -> list[Stack]:
         number = stack_signal(of_all_threads)

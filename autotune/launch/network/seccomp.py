@@ -1,7 +1,9 @@
 """Having the kernel ask before a process connects, through seccomp's user notification."""
 
+import contextlib
 import ctypes
 import errno
+import functools
 import os
 import platform
 import re
@@ -34,6 +36,7 @@ _KEEP_SPECULATION, _NEW_LISTENER = 1 << 2, 1 << 3
 _LOAD, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x15, 0x35, 0x06
 _ALLOW, _ASK = 0x7FFF0000, 0x7FC00000
 _RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
+_SET_FLAGS, _WAKE_ON_SAME_CPU = 0x40082104, 1
 _NOTIFICATION = struct.Struct("=QIIiIQ6Q")
 # The lengths of an IPv4, an IPv6 and a whole Unix address. Python gives a Unix socket's exact
 # length, and so passes its tensors from process to process without a question.
@@ -48,8 +51,13 @@ def numbers() -> Numbers | None:
     return _NUMBERS.get(platform.machine()) if is_recent_linux else None
 
 
+@functools.cache
+def _c_library() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
+
+
 def _call(name: str, *arguments: object) -> int:
-    function = getattr(ctypes.CDLL(None, use_errno=True), name)
+    function = getattr(_c_library(), name)
     result = int(function(*(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments)))
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -118,6 +126,8 @@ class Calls:
 
     def __init__(self, listener: int, known: Numbers) -> None:
         self._listener, self._known = listener, known
+        with contextlib.suppress(OSError):  # from Linux 6.6, this makes each answer much quicker
+            _call("ioctl", listener, _SET_FLAGS, _WAKE_ON_SAME_CPU)
 
     def until(self, is_over: Callable[[], bool]) -> Iterator[Call]:
         waiting = select.poll()
