@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import clients
 import pytest
 import servers
-from running import LAB, ROOT, source_at, wait_until
+from running import LAB, ROOT, UNDER_WINE, source_at, wait_until
 
 from autotune.core.job import Job
 from autotune.launch.network import seccomp
@@ -301,6 +301,7 @@ def test_a_tool_in_python_is_judged_by_its_requests(tmp_path):
     assert set(result.lines) == {'subprocess.run([sys.executable, "-c", tool], check=True)'}
 
 
+@pytest.mark.skipif(UNDER_WINE, reason="Wine does not say which process has a socket")
 def test_the_jobs_own_servers_take_anything(tmp_path):
     code = """
         import multiprocessing.connection, servers

@@ -90,7 +90,7 @@ def _resolved(sock: socket.socket, address: Any) -> Any:
     return address
 
 
-def _places(address: Any) -> tuple[Place, Place]:
+def places(address: Any) -> tuple[Place, Place]:
     """Return the peer, and the name that the user's code has for it."""
     return Place(*address[:2]), Place(_names.get(address[0], address[0]), address[1])
 
@@ -103,7 +103,7 @@ def _open(own: Own, sock: socket.socket, address: Any) -> Any:
     if sock.family not in _INTERNET or not isinstance(address, tuple) or len(address) < 2:
         return own(sock, address)
     address = _resolved(sock, address)
-    connections[sock] = Connection(sock, *_places(address))
+    connections[sock] = Connection(sock, *places(address))
     if not connecting.CONNECT_CALL:
         return own(sock, address)
     try:
@@ -159,7 +159,7 @@ def _may_send(sock: socket.socket, data: bytes, address: Any) -> bool:
     """Judge a datagram. One that is held back is lost, as any datagram may be."""
     if sock.family not in _INTERNET:
         return True
-    peer, target = _places(_resolved(sock, address))
+    peer, target = places(_resolved(sock, address))
     reason = unreadable.reason_to_hold(origins.current_reader(), peer.port, data)
     if not reason:
         return True
