@@ -58,11 +58,12 @@ $(VENV)-bench/.ready: $(VENV)/.demo
 	$(VENV)-bench/bin/python -m pip install --quiet loadtune==0.3.0 train-doctor==0.2.0 traceml-ai==0.5.0
 	touch $@
 
-bench: $(VENV)-bench/.ready
+bench: $(VENV)-bench/.ready $(VENV)/.dev
 	$(VENV)-bench/bin/python benchmarks/compare.py $(BENCH_OPTIONS)
 	$(VENV)-bench/bin/python benchmarks/at_full_size.py $(FULL_SIZE_OPTIONS)
 	$(VENV)-bench/bin/python benchmarks/overheads.py
 	$(VENV)-bench/bin/python benchmarks/watching.py --peer
+	$(BIN)/python benchmarks/guarded_reads.py
 	$(VENV)-bench/bin/python benchmarks/advice.py
 	$(VENV)-bench/bin/python benchmarks/advice.py --cores
 	$(VENV)-bench/bin/python benchmarks/advice.py --simulated 100
