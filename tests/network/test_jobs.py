@@ -1,6 +1,7 @@
 """`profile` and `check` on jobs that use the network."""
 
 import shutil
+import sys
 import textwrap
 
 import clients
@@ -51,7 +52,7 @@ class Messages(torch.utils.data.IterableDataset):
 def check_script(folder, server, *options, **parts):
     parts = {"at_start": "", "each_step": "pass", "each_epoch": "pass"} | parts
     (folder / "train.py").write_text(f'URL = "{server.url}"\n' + SCRIPT.format(**parts))
-    config = {"dataloader": {"batch_size": 16}, "job": {"command": "python train.py"}}
+    config = {"dataloader": {"batch_size": 16}, "job": {"command": [sys.executable, "train.py"]}}
     (folder / "dltune.yaml").write_text(yaml.safe_dump(config))
     return dltune(folder, "check", "--json", *options, env=servers.trusting(None))
 
