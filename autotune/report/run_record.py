@@ -9,7 +9,6 @@ from pathlib import Path
 from autotune.core.errors import UsageError
 from autotune.core.record import Record
 from autotune.report.files import require_writable, write_atomically
-from autotune.report.secrets import masked
 from autotune.wire.byte_locks import try_lock
 
 
@@ -30,7 +29,7 @@ class RunRecordFile:
         try:
             require_writable(self._path or self._wanted)
             self._path = self._path or self._claim()
-            write_atomically(self._path, masked(record).to_json())
+            write_atomically(self._path, record.to_json())
         except (UsageError, OSError) as error:
             self._tell(f"{getattr(error, 'message', error)} The run goes on.")
             self._tell = lambda _: None

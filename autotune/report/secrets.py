@@ -11,11 +11,9 @@ from autotune.core.finding import Finding, make_finding
 from autotune.core.record import Record
 from autotune.core.secrets.leaves import leaves
 from autotune.core.secrets.masking import remember
-from autotune.core.secrets.records import masked, stored
+from autotune.core.secrets.records import stored
 from autotune.core.yaml_text import Document, read_text
 from autotune.wire.secret_names import MASK
-
-__all__ = ["masked", "remember_variables", "secret_findings"]
 
 
 def remember_variables(record: Record, path: Path) -> None:

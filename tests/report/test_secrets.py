@@ -23,7 +23,7 @@ from autotune.core.events import Notice
 from autotune.core.finding import make_finding
 from autotune.core.job import Job
 from autotune.core.record import Record, load_record
-from autotune.core.secrets.records import stored
+from autotune.core.secrets.records import masked, stored
 from autotune.core.yaml_text import Document
 from autotune.report.config_text import config_text
 from autotune.report.exports import export
@@ -31,7 +31,7 @@ from autotune.report.html import html
 from autotune.report.markdown import markdown
 from autotune.report.next_steps import next_steps
 from autotune.report.progress import Progress
-from autotune.report.secrets import masked, remember_variables, secret_findings
+from autotune.report.secrets import remember_variables, secret_findings
 from autotune.report.summary import print_news
 from autotune.stages.journal import new_study, resumed_study
 from autotune.tune.study import Trial

@@ -1,15 +1,13 @@
 """The write guard's part inside each Python of a launch. It uses the standard library only."""
 
 import os
-import sys
 
 from autotune.wire.files import PLAN_VARIABLE, read_plan
 
 
 def install() -> None:
     """The start-up hook calls this before any of the user's code runs."""
-    is_ours = " ".join(sys.orig_argv[1:3]).startswith("-m autotune.launch.")
-    if is_ours or PLAN_VARIABLE not in os.environ:
+    if PLAN_VARIABLE not in os.environ:
         return
     from autotune.inside.files import libraries, python_calls
     from autotune.inside.files.writes import Writes

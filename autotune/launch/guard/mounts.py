@@ -1,6 +1,7 @@
 """Linux's calls for mounts and their namespaces."""
 
 import ctypes
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -24,9 +25,14 @@ class Mount(NamedTuple):
 _UNLISTED = Mount(-1, "", is_writable=True, follows_outside=False)
 
 
+@functools.cache
+def _c_library() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
+
+
 def system_call(name: str, *arguments: object) -> int:
     """Call the C library, with whole numbers passed at full width."""
-    function = getattr(ctypes.CDLL(None, use_errno=True), name)
+    function = getattr(_c_library(), name)
     result = int(function(*(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments)))
     if result < 0:
         raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")

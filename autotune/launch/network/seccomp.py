@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import errno
-import functools
 import os
 import platform
 import re
@@ -12,6 +11,7 @@ import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from autotune.launch.guard.mounts import system_call
 from autotune.wire.network import JUDGED_IN_PYTHON
 
 
@@ -51,19 +51,6 @@ def numbers() -> Numbers | None:
     return _NUMBERS.get(platform.machine()) if is_recent_linux else None
 
 
-@functools.cache
-def _c_library() -> ctypes.CDLL:
-    return ctypes.CDLL(None, use_errno=True)
-
-
-def _call(name: str, *arguments: object) -> int:
-    function = getattr(_c_library(), name)
-    result = int(function(*(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments)))
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result
-
-
 def _program(known: Numbers) -> bytes:
     """Each row is an instruction, how many rows to skip if true and if false, and its value."""
     call, architecture, argument = 0, 4, range(16, 64, 8)
@@ -92,19 +79,19 @@ def install_filter(known: Numbers) -> int:
     program = _program(known)
     code = ctypes.create_string_buffer(program)
     description = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
-    _call("prctl", _SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    system_call("prctl", _SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     flags = _NEW_LISTENER | _KEEP_SPECULATION  # older kernels would slow the filtered process
-    return _call("syscall", known.seccomp, _SET_FILTER, flags, description)
+    return system_call("syscall", known.seccomp, _SET_FILTER, flags, description)
 
 
 def signal_thread(known: Numbers, pid: int, thread: int, number: int) -> None:
-    _call("syscall", known.tgkill, pid, thread, number)
+    system_call("syscall", known.tgkill, pid, thread, number)
 
 
 def copy_descriptor(pid: int, descriptor: int) -> int:
     process = os.pidfd_open(pid)
     try:
-        return _call("syscall", _PIDFD_GETFD, process, descriptor, 0)
+        return system_call("syscall", _PIDFD_GETFD, process, descriptor, 0)
     finally:
         os.close(process)
 
@@ -127,7 +114,7 @@ class Calls:
     def __init__(self, listener: int, known: Numbers) -> None:
         self._listener, self._known = listener, known
         with contextlib.suppress(OSError):  # from Linux 6.6, this makes each answer much quicker
-            _call("ioctl", listener, _SET_FLAGS, _WAKE_ON_SAME_CPU)
+            system_call("ioctl", listener, _SET_FLAGS, _WAKE_ON_SAME_CPU)
 
     def until(self, is_over: Callable[[], bool]) -> Iterator[Call]:
         waiting = select.poll()
@@ -142,7 +129,7 @@ class Calls:
     def _receive(self) -> Call | None:
         buffer = ctypes.create_string_buffer(_NOTIFICATION.size)
         try:
-            _call("ioctl", self._listener, _RECEIVE, buffer)
+            system_call("ioctl", self._listener, _RECEIVE, buffer)
         except OSError:  # a signal has interrupted the call
             return None
         number, thread, _, call, _, _, *arguments = _NOTIFICATION.unpack(buffer.raw)
@@ -156,7 +143,7 @@ class Calls:
         flags = 0 if error_number else _CONTINUE
         reply = struct.pack("=QqiI", call.number, 0, -error_number, flags)
         try:
-            _call("ioctl", self._listener, _SEND, ctypes.create_string_buffer(reply))
+            system_call("ioctl", self._listener, _SEND, ctypes.create_string_buffer(reply))
         except OSError as error:
             return error.errno != errno.ENOENT
         return True

@@ -58,8 +58,15 @@ def _give_way_to_hidden_sitecustomize() -> None:
         spec.loader.exec_module(module)
 
 
+def _takes_guards() -> bool:
+    """A script may start a tool that has an older Python. Our own launchers only start the job."""
+    if sys.version_info < (3, 10):  # noqa: UP036
+        return False
+    return not " ".join(sys.orig_argv[1:3]).startswith("-m autotune.launch.")
+
+
 # These names are those of wire/messages.py, which is too slow to import in every process.
-if sys.version_info >= (3, 10):  # noqa: UP036  (a script may start a tool that has an older Python)
+if _takes_guards():
     for _guard in os.environ.get("DLTUNE_GUARDS", "").split():
         _install(_guard, has_dependencies=False)
 if _driver := os.environ.get("DLTUNE_DRIVER"):
