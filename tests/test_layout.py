@@ -33,7 +33,7 @@ INSIDE_MAY_IMPORT = ["presets", "frameworks", "core", "traffic", "wire"]
 # These run in the user's real training, or in every Python below a launch.
 LEAN = {
     "guest": ["inside.hooks", "inside.batches", "inside.patching", "wire"],
-    "hooks": ["inside.patching", "wire"],
+    "hooks": ["inside.batches", "inside.patching", "wire"],
     "files": ["inside.patching", "traffic", "wire"],
     "network": ["inside.patching", "traffic", "wire"],
     "batches": [],

@@ -71,10 +71,12 @@ def is_for_speed_only(variable: str) -> bool:
 class WatchPlan:
     """What `run` was asked to do. ``config`` is empty if nothing is applied."""
 
-    def __init__(self, setup: Setup, config: Config, on_stall: OnStall) -> None:
+    def __init__(
+        self, setup: Setup, config: Config, on_stall: OnStall, last_run_workers: int | None = None
+    ) -> None:
         self.setup, self.config, self.on_stall = setup, config, on_stall
         command = setup.job.command or []
-        self.wishes = wishes_of(config, command)
+        self.wishes = replace(wishes_of(config, command), last_run_workers=last_run_workers)
         self.accumulation = config.gradient_accumulation if passes_accumulation(command) else 1
         # Variables are decided from the file alone, since they are set before any loader exists.
         self.env: dict[str, str] = {}

@@ -19,7 +19,7 @@ from autotune.core.resources import HOST_MEMORY
 from autotune.core.units import counted, format_size
 from autotune.findings.circumstances import STEP_PHASES, Circumstances, blaming_restarts, origin_of
 from autotune.findings.odd_samples import non_finite
-from autotune.findings.stalls import STALL_REMEDIES, hang, uneven_streams
+from autotune.findings.stalls import STALL_REMEDIES, ends_first, hang
 from autotune.wire.frames import Raised, format_stack
 from autotune.wire.heartbeat import Phase
 from autotune.wire.replies import BadSample, NonFinite, RankError
@@ -88,7 +88,7 @@ def _by_symptom(answer: Answer[Any], when: Circumstances) -> Cause:
         return _over_memory(symptom, when)
     assert symptom is not None
     if symptom.uneven_ranks:
-        return uneven_streams(symptom.rank, when)
+        return ends_first(symptom.rank, when)
     if errors.is_failed_kernel(symptom.raised.text):
         return _failed_kernel(symptom, answer.output, when)
     if symptom.phase is Phase.BETWEEN:

@@ -9,14 +9,6 @@ from autotune.wire.settings import Settings
 _MIN_RESTARTS, _HABIT_SHARE = 4, 0.5
 
 
-def repeated_order(name: str, has_set_epoch: bool, location: str | None) -> Cause:
-    remedy = "Do not give the shuffle the same seed each time: add the epoch to it."
-    if has_set_epoch:
-        remedy = "Call set_epoch(epoch) on the sampler, or on a stream, before each epoch's loop."
-    message = f"Every epoch of {name} begins with the same batches, though it is meant to shuffle."
-    return Cause("repeated-order", message, remedy, severity="warning", location=location, epoch=2)
-
-
 def loader_restarts(use: LoaderUse, steps: int, is_tuned: bool) -> Cause | None:
     is_habit = use.lone_passes >= max(
         _MIN_RESTARTS, _HABIT_SHARE * use.passes, _HABIT_SHARE * steps

@@ -7,6 +7,8 @@ from autotune.core.errors import exhausted_resource, headline, uncaught_errors
 from autotune.core.finding import Cause, Origin, Stall
 from autotune.core.units import format_duration
 from autotune.findings.circumstances import Circumstances, origin_of
+from autotune.findings.ranks import unequal_steps
+from autotune.wire.delivery import Tally
 from autotune.wire.frames import source_line, user_location
 
 _FORK_REMEDY = (
@@ -68,11 +70,17 @@ def _dropped_batch(rank: int, output: str, when: Circumstances) -> Cause:
     return when.cause("hang", message, remedy, rank, stack=stack, origin=Origin.SENDING)
 
 
-def uneven_streams(rank: int, when: Circumstances) -> Cause:
-    message = f"Rank {rank}'s stream ends first, so the others would wait for it forever."
+def ends_first(rank: int, when: Circumstances) -> Cause:
+    message = f"Rank {rank} runs out of batches first, so the others would wait for it forever."
     remedy = "Give every rank the same number of batches, or stop all at --steps-per-epoch."
     origin = Origin.WORKERS if when.has_workers else Origin.TRAINER
     return when.cause("hang", message, remedy, rank, origin=origin)
+
+
+def uneven_streams(batches: Sequence[int], when: Circumstances) -> Cause:
+    fewest, most = min(batches), max(batches)
+    remark = f"It has {fewest:,} in an epoch, and rank {batches.index(most)} has {most:,}."
+    return ends_first(batches.index(fewest), when).with_remark(remark)
 
 
 def is_in_the_step(stall: Stall) -> bool:
@@ -86,14 +94,14 @@ def is_saving(stall: Stall) -> bool:
     return any(_SHARDED_CHECKPOINT.search(frame.file) for frame in stall.frames)
 
 
-def ranks_wait(pauses: Sequence[Stall], batches: Sequence[int], when: Circumstances) -> Cause:
-    """Every rank is in a collective. ``batches`` are those that each took in this epoch."""
-    stall = pauses[batches.index(min(batches))]
-    if min(batches) < max(batches):
-        cause = uneven_streams(stall.process.rank, when).but(location=user_location(stall.frames))
-        return cause.with_remark(
-            f"It took {min(batches):,} batches in this epoch, and another {max(batches):,}."
-        )
+def ranks_wait(
+    pauses: Sequence[Stall], tallies: Sequence[Tally], loop: str | None, when: Circumstances
+) -> Cause:
+    """Every rank is in a collective. ``loop`` is the line that iterates the training loader."""
+    stall = pauses[0]
+    if cause := unequal_steps(tallies, loop):
+        behind = next(one for one in pauses if one.process.rank == cause.rank)
+        return cause.but(location=cause.location or user_location(behind.frames), epoch=when.epoch)
     waited = format_duration(stall.duration_s)
     message = f"Every rank waits for the others, with no progress for {waited}."
     remedy = "Look for a collective, such as a barrier or an all_reduce, that some ranks leave out."

@@ -81,6 +81,11 @@ def random_fields(first: Prints, second: Prints) -> set[str]:
     }
 
 
+def varying_fields(prints: Prints) -> set[str]:
+    fields = {field for one in prints for field in one.fields}
+    return {field for field in fields if len({one.fields.get(field) for one in prints}) > 1}
+
+
 def hints_at_randomness(first: Prints, second: Prints) -> bool:
     """Whether unseeded reads differ, but are too few for ``random_fields`` to tell."""
     pairs = _pairs(first, second, seeded=False)
@@ -93,13 +98,10 @@ def repeated_across_workers(delivered: Prints, fields: Collection[str]) -> list[
     return sorted(field for field in fields if _agree(pairs, [field], _MIN_MIRRORED))
 
 
-def repeated_across_epochs(
-    first: Prints, second: Prints, fields: Collection[str], seeded: bool = False
-) -> list[str]:
-    before, after = _streams(first, seeded), _streams(second, seeded)
-    at_least = _MIN_SAMPLES if seeded else _MIN_MIRRORED
+def repeated_across_epochs(first: Prints, second: Prints, fields: Collection[str]) -> list[str]:
+    before, after = _streams(first, seeded=False), _streams(second, seeded=False)
     pairs = [(before[process], after[process]) for process in before.keys() & after.keys()]
-    return sorted(f for f in fields if _agree(pairs, [f], at_least))
+    return sorted(f for f in fields if _agree(pairs, [f], _MIN_MIRRORED))
 
 
 def changed_fields(before: Prints, after: Prints, fields: Collection[str]) -> set[str]:

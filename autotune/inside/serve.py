@@ -8,6 +8,7 @@ import sys
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from autotune.core.errors import UsageError, exhausted_resource, is_recoverable_
 from autotune.frameworks import webdataset
 from autotune.inside.checks import reference
 from autotune.inside.checks.length_columns import look_up_lengths
+from autotune.inside.checks.new_workers import read_in_new_workers
 from autotune.inside.checks.pickling import why_not_picklable
 from autotune.inside.checks.setup_mistakes import setup_mistake
 from autotune.inside.driver.costs import SamplePool, step_on_longest, time_step
@@ -27,10 +29,12 @@ from autotune.inside.driver.epochs import Epoch
 from autotune.inside.driver.ranks import UnevenStreams
 from autotune.inside.driver.timing import measure
 from autotune.inside.hooks.sample_files import listed_file
+from autotune.inside.hooks.state import state_of
 from autotune.inside.hooks.workers import deaths
 from autotune.inside.loader.direct_reads import count_shards, pose_as_only_worker
-from autotune.inside.loader.samplers import advances_its_epoch, repeats_despite_set_epoch
+from autotune.inside.loader.samplers import repeats_despite_set_epoch
 from autotune.wire import requests
+from autotune.wire.delivery import ReadInNewWorkers, TrySetEpoch, WorkerRead
 from autotune.wire.frames import definition_of, describe, is_users_file
 from autotune.wire.heartbeat import Phase
 from autotune.wire.loading import ProfileLoading
@@ -97,6 +101,10 @@ def _answer(driver: Driver, pool: SamplePool, request: requests.Request[Any]) ->
             return (yield from Epoch(driver, request).run())
         case requests.ReadWithoutWorkers():
             return reference.read(driver, request)
+        case ReadInNewWorkers():
+            return _read_in_new_workers(driver, request)
+        case TrySetEpoch():
+            return reference.changes_by_set_epoch(driver)
         case requests.CountStream():
             return reference.count_stream(driver, request)
         case requests.FindMutation():
@@ -116,6 +124,15 @@ def _answer(driver: Driver, pool: SamplePool, request: requests.Request[Any]) ->
         case requests.TryPickling():
             return why_not_picklable(driver.loader.template)
     raise TypeError(f"unknown request {request!r}")
+
+
+def _read_in_new_workers(driver: Driver, request: ReadInNewWorkers) -> list[WorkerRead | None]:
+    loader = driver.loader
+    loader.close()
+    if driver.link.heartbeats.rank:
+        return []
+    keys = list(islice(loader.indices(), request.reads)) if loader.can_replay else []
+    return read_in_new_workers(loader.template, keys, request, driver.link.heartbeat)
 
 
 def failure(driver: Driver, error: BaseException) -> object:
@@ -149,6 +166,19 @@ def _forced_persistence(driver: Driver) -> bool | None:
     return False if script and script.makes_own_iterators else None
 
 
+def _resumes_by(driver: Driver) -> str | None:
+    """Return how the job goes on from a position that depends on the number of workers."""
+    loader, script = driver.loader, driver.script
+    if script and script.has_saved_state:
+        return "the loader has a saved state"
+    if loader.can_replay:
+        return None
+    if script and script.skipped_batches:
+        return "it skips the batches that it has trained on"
+    position = state_of(is_thorough=False, dataset=loader.dataset).saved_position()
+    return position and f"`{position}`"
+
+
 def _workload(driver: Driver, has_step: bool) -> Workload:
     loader, device = driver.loader, driver.device.info()
     own, own_init = loader.own_settings(), loader.template.worker_init_fn
@@ -168,7 +198,7 @@ def _workload(driver: Driver, has_step: bool) -> Workload:
         shuffles=loader.can_replay and not loader.is_own,
         has_step=has_step,
         has_set_epoch=hasattr(loader.dataset, "set_epoch"),
-        advances_epoch=advances_its_epoch(loader.dataset),
+        resumes_by=_resumes_by(driver),
         resamples=webdataset.resamples(loader.dataset),
         worker_init_location=definition_of(own_init) if own_init else None,
         samples_per_worker=webdataset.samples_per_worker(loader.dataset),

@@ -17,13 +17,16 @@ from autotune.core.resources import Host, Usage
 from autotune.findings import held_back
 from autotune.findings.circumstances import Circumstances
 from autotune.findings.crashes import diagnose
+from autotune.findings.ranks import unequal_steps
 from autotune.launch import blame
 from autotune.launch.cluster.nodes import Cluster
 from autotune.launch.launchers import ScriptFailed, ScriptStopped, require_applied
 from autotune.launch.node import Node
 from autotune.monitor.nvml import GpuReader, IdleWatch
+from autotune.monitor.stalls import is_bystander
 from autotune.wire import requests
 from autotune.wire.applying import Sought
+from autotune.wire.delivery import TrySetEpoch
 from autotune.wire.frames import Raised
 from autotune.wire.heartbeat import Phase, ProcessState
 from autotune.wire.messages import Briefing
@@ -215,7 +218,7 @@ class ProcessRunner:
         self._launch(replace(self._first, batch_size=size, env=env))
         if settings or (ready_step and not ready_step.eager):
             self._stepped_size = size
-        if not has_workers and not isinstance(request, requests.TryPickling):
+        if not has_workers and not isinstance(request, requests.TryPickling | TrySetEpoch):
             if self._poses_as_worker and not self._has_read:
                 self._ask(partial(self._node.run, requests.PoseAsWorker()), request)
             self._has_read = True
@@ -306,11 +309,19 @@ class ProcessRunner:
         settings, epoch = getattr(request, "settings", None), getattr(request, "epoch", None)
         when = Circumstances(self._setup or Setup(self._job, self.host), settings, epoch)
         when = when.in_script_epochs(answer) if isinstance(request, RunScript) else when
-        failed = TrialFailed(diagnose(answer, when), not self._is_used, answer)
+        cause = self._unequal_steps(answer) or diagnose(answer, when)
+        failed = TrialFailed(cause, not self._is_used, answer)
         self._is_used = True
         if not (isinstance(answer.symptom, RankError) and answer.symptom.recovered):
             self.stop()
         raise failed
+
+    def _unequal_steps(self, answer: Answer[Any]) -> Cause | None:
+        """A rank that only waits for another, or has lost it, is explained by their steps."""
+        if not (self._facts and is_bystander(answer.symptom)):
+            return None
+        cause = unequal_steps(answer.tallies, self._facts.iterated_at)
+        return cause and cause.but(symptom=answer.symptom, epoch=answer.epoch or None)
 
     def _require_own_symptom(self, answer: Answer[Any], request: object) -> None:
         """Raise in place of a finding that would blame the job for the network guard's doing."""

@@ -19,6 +19,8 @@ class Pace:
     whole_stream_s: float = 1.5  # reading a whole stream without workers
     mutation_s: float = 0.3  # reading samples twice, to see whether that changes them
     unchosen_workers_s: float = 0.3  # checking the data from workers, when `profile` picks none
+    new_workers_s: float = 0.2  # reading in a new worker, to see what that changes
+    epoch_starts_s: float = 12.0  # to start the workers of all remaining epochs, if that is enough
     scouting_s: float = 0.4  # timing reads in workers, without making a batch
     min_speed_s: float = 1.5  # one measurement of speed in `check`
     max_speed_s: float = 3.0
@@ -27,6 +29,7 @@ class Pace:
     heap_settling_s: float = 12.0  # to tell heap fragmentation from a leak
     cache_filling_s: float = 90.0  # to see whether a cache levels off
     suspect_stream_s: float = 30.0  # reading a whole stream whose workers seem to overlap
+    one_share_s: float = 5.0  # reading one worker's share of a stream, if it seems to be random
     randomness_s: float = 2.0  # reading more of the samples that may be random
     odd_labels_s: float = 10.0  # reading samples one by one, to name those with odd labels
     non_finite_s: float = 20.0  # stepping on samples one by one, to name the one behind a NaN

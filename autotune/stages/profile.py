@@ -1,5 +1,6 @@
 """`profile`: the five stages in order."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,14 +13,16 @@ from autotune.core.answers import TrialFailed
 from autotune.core.errors import OutOfTime
 from autotune.core.finding import Cause, Origin, errors_in
 from autotune.core.record import Record, Status
+from autotune.core.sameness import Doubt
 from autotune.stages.bad_samples import require_sound_setup, with_files
 from autotune.stages.build_record import build_record
 from autotune.stages.context import Context
 from autotune.stages.longest import look_up
-from autotune.stages.rehearsal.data import NOTED_EPOCHS, DataCheck, noted_epoch
+from autotune.stages.rehearsal.data import NOTED_EPOCHS, noted_epoch
 from autotune.stages.rehearsal.epochs import causes_in
 from autotune.stages.rehearsal.rehearse import Rehearsal
 from autotune.stages.rehearsal.result import RehearsalCutShort, RehearsalResult
+from autotune.stages.rehearsal.sameness import SamenessCheck
 from autotune.stages.search import choice
 from autotune.stages.search.advise import Adviser
 from autotune.stages.search.journal import new_study, origin, resumed_study, what_changed
@@ -47,6 +50,10 @@ def _failures(result: RehearsalResult, can_shrink: bool, can_drop_workers: bool)
     # Workers only cost time where the loop restarts them for each batch.
     restarts = [one for one in found if one.code == "loader-restarts" and can_drop_workers]
     return errors_in(found) or tight or [one for one in restarts if one.origin is Origin.SENDING]
+
+
+def _can_shrink(race: Race, pick: Settings) -> bool:
+    return any(size < (pick.batch_size or 0) for size in race.space.batch_sizes)
 
 
 class _Profile:
@@ -127,21 +134,47 @@ class _Profile:
 
     def _find_safe_winner(self, race: Race) -> Settings | None:
         while pick := self._find_winner(race):
-            self._log.begin("rehearse", self._rehearsal_s(race, pick))
-            self._rehearsed, self._rehearsal = pick, None
-            self._rehearsal = result = self._rehearse(race, pick)
-            can_shrink = any(size < (pick.batch_size or 0) for size in race.space.batch_sizes)
-            failures = _failures(result, can_shrink, race.space.allows(pick.but(num_workers=0)))
-            self._log.add_trial(pick, next(iter(failures), None))
+            result, failures = self._try(race, pick)
+            if not failures and race.space.doubt_about(pick):
+                race.warned_of += [(pick, one.cause) for one in result.doubts if one.cause]
+                continue
             if not failures:
-                return pick
+                return self._keeping_the_cache(race, pick, result)
             # Learn from growth if there was any: it says why memory ran out.
             failure = max(failures, key=lambda one: one.code == "growth")
+            can_shrink = _can_shrink(race, pick)
             race.learn(failure, pick)
             shapes_vary = result.longest or result.lengths
             if can_shrink and failure.code == "device-memory" and shapes_vary:
                 self._fit_to_longest(race, result)
         return None
+
+    def _try(self, race: Race, pick: Settings) -> tuple[RehearsalResult, list[Cause]]:
+        """Rehearse the settings. Return the result, and what of it rules them out."""
+        self._log.begin("rehearse", self._rehearsal_s(race, pick))
+        self._rehearsed, self._rehearsal = pick, None
+        self._rehearsal = result = self._rehearse(race, pick)
+        can_drop_workers = race.space.allows(pick.but(num_workers=0))
+        failures = _failures(result, _can_shrink(race, pick), can_drop_workers)
+        self._log.add_trial(pick, next(iter(failures), None))
+        race.add_doubts(result.doubts)
+        return result, failures
+
+    def _keeping_the_cache(self, race: Race, pick: Settings, result: RehearsalResult) -> Settings:
+        """Let workers persist if they fill a cache: no trial is long enough to gain from that."""
+        twin, space = replace(pick, persistent_workers=True), race.space
+        is_free = "persistent_workers" not in space.frozen_knobs and space.allows(twin)
+        if not (result.lost_cache and is_free):
+            return pick
+        with contextlib.suppress(OutOfTime, TrialFailed):
+            if race.measurements_of(twin) or race.run_trial(twin):
+                of_twin, failures = self._try(race, twin)
+                has_grown = any(one.code == "growth" for one in of_twin.findings)
+                if not (failures or has_grown or race.space.doubt_about(twin)):
+                    race.space = replace(race.space, kept_cache=result.lost_cache.path)
+                    return twin
+        self._rehearsed, self._rehearsal = pick, result
+        return pick
 
     def _fit_to_longest(self, race: Race, failed: RehearsalResult) -> None:
         """Try the batch sizes again on longer samples: the next size down may fail too."""
@@ -211,20 +244,33 @@ class _Profile:
     def _check_workers(self, race: Race, settings: Settings) -> None:
         """Find out whether workers would change the data, since people add them later."""
         space, runner = race.space, self._context.runner
-        may_run = space.allows(settings) and space.model.forks(settings)
-        if self._has_checked_workers or not may_run or space.model.samples.first_read_s > 1:
+        is_quick = space.model.forks(settings) and space.model.samples.first_read_s <= 1
+        is_wanted = space.allows(settings) and is_quick
+        if space.base.num_workers and not race.avoided:  # dropping them needs the same proof
+            count = min(settings.num_workers, space.base.num_workers)
+            settings, is_wanted = (
+                space.base.but(num_workers=count, batch_size=settings.batch_size, env=settings.env),
+                True,
+            )
+        if self._has_checked_workers or not is_wanted:
             return
         self._has_checked_workers, read_s = True, self._context.pace.unchosen_workers_s
         try:
             epochs = [noted_epoch(settings, n + 1, read_s) for n in range(NOTED_EPOCHS)]
             noted = [runner.run(replace(one, without_steps=True)).fingerprints for one in epochs]
-            causes = causes_in(DataCheck(self._context, settings, noted, read_s).run())
+            start_s = space.model.start_s(settings) + space.model.samples.first_read_s
+            results = list(SamenessCheck(self._context, settings, noted, read_s, start_s).run())
+            race.add_doubts(one for one in results if isinstance(one, Doubt))
+            causes = [one for one in causes_in(results) if one.severity != "info"]
         except TrialFailed as failed:
             # Ignore a lack of resources: these workers were not chosen.
             is_about_data = failed.cause.code in ("hang", "sample-error", "worker-death")
             causes = [failed.cause] if is_about_data else []
         for cause in causes:
-            race.learn(cause, settings)
+            if cause.severity == "error":
+                race.learn(cause, settings)
+            else:
+                race.warned_of.append((settings, cause))
 
     def _record(
         self, status: Status, pick: Settings | None = None, causes: Sequence[Cause] = ()

@@ -89,13 +89,13 @@ class Reasons:
         return self._versus("a larger batch", "batch_size", 2 * size)
 
     def num_workers(self) -> str:
-        if self._space.keeps_workers and not self._job.num_workers:
-            return "your own, since more workers would make this dataset's epoch longer"
         pick, space, model = self._pick, self._space, self._model
         if self._job.num_workers and self._job.num_workers.fixed is not None:
             return _AS_ASKED
         more = pick.but(num_workers=pick.num_workers + 1)
         subject = "more workers" if pick.num_workers else "workers"
+        if doubt := space.doubt_about(more.but(persistent_workers=space.is_persistent())):
+            return f"{subject} could change the data: {doubt.reason}"
         if more.num_workers > space.max_workers.get(space.start_method(more), more.num_workers):
             return f"{subject} fail: see the findings"
         ceiling = model.ceiling_samples_per_s(pick)
@@ -136,6 +136,12 @@ class Reasons:
             return _AS_ASKED
         if self._space.persistence is not None:
             return f"{'restarted' if pick.persistent_workers else 'persistent'} workers fail"
+        if self._space.kept_cache:
+            return f"so that workers keep their cache `{self._space.kept_cache}`"
+        if doubt := self._space.doubt_about(
+            replace(pick, persistent_workers=not pick.persistent_workers)
+        ):
+            return f"the other way could change the data: {doubt.reason}"
         twin = replace(pick, persistent_workers=True)
         twins = [one for one in self._measured if one.settings == twin]
         if not twins or pick == self._space.own != twin:

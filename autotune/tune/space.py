@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
@@ -12,6 +12,7 @@ from autotune.core.answers import DEVICE_SHARE
 from autotune.core.finding import Cause, Code, Origin
 from autotune.core.job import Job
 from autotune.core.record import Limits
+from autotune.core.sameness import Doubt
 from autotune.tune.cost_model import FORKED_WORKER_BYTES, CostModel
 from autotune.wire.settings import DEFAULT_PREFETCH, Settings
 
@@ -36,7 +37,7 @@ class Space:
     any_batch_size: bool = False  # not only those listed
     frozen_knobs: frozenset[str] = frozenset()
     can_spawn: bool = True
-    keeps_workers: bool = False  # their number decides the length of an epoch
+    doubts: tuple[Doubt, ...] = ()  # which keep settings as `base` has them
     forced_persistence: bool | None = None  # by the loader, whatever the setting
     # What failures have ruled out. `ceilings` bound the predicted use, not the measured one.
     max_workers: dict[str, int] = field(default_factory=dict)  # by start method
@@ -44,6 +45,7 @@ class Space:
     no_workers_fails: bool = False
     persistence: bool | None = None
     max_batch_size: float = math.inf
+    kept_cache: str | None = None  # for whose sake the workers persist
     ceilings: dict[str, float] = field(default_factory=dict)  # by finding code
 
     def start_method(self, settings: Settings) -> str:
@@ -76,11 +78,24 @@ class Space:
             return False
         if settings.env != self.base.env and settings != self.own:
             return False
+        if self.doubt_about(settings):
+            return False
         if not settings.num_workers:
             return not self.no_workers_fails and not self.lacks(settings)
         within = settings.num_workers <= self.max_workers.get(self.start_method(settings), 1 << 20)
         persists_as_needed = self.persistence in (None, settings.persistent_workers)
         return within and persists_as_needed and not self.lacks(settings)
+
+    def doubt_about(self, settings: Settings) -> Doubt | None:
+        return next((one for one in self.doubts if not one.allows(settings, self.base)), None)
+
+    def with_doubts(self, doubts: Iterable[Doubt]) -> Space:
+        """Leave out any that would leave no settings: an option or a failure overrides it."""
+        space = self
+        for doubt in doubts:
+            narrower = replace(space, doubts=(*space.doubts, doubt))
+            space = narrower if doubt not in space.doubts and narrower.candidates() else space
+        return space
 
     def is_asked(self, settings: Settings) -> bool:
         """Whether these settings obey the user's options."""
@@ -171,7 +186,12 @@ class Space:
         if "persistent_workers" in self.frozen_knobs:
             return self.base.persistent_workers
         asked = self.job.persistent_workers
-        return self.persistence is not False if asked is None else asked
+        if asked is not None:
+            return asked
+        persistent = self.base.but(num_workers=1, persistent_workers=True)
+        of_persistence = (one for one in self.doubts if one.setting == "persistent_workers")
+        is_proved = all(one.allows(persistent, self.base) for one in of_persistence)
+        return self.persistence is not False and is_proved
 
     def _pinning(self) -> list[bool]:
         if "pin_memory" in self.frozen_knobs:
@@ -191,7 +211,7 @@ class Space:
         return [usual, "spawn"] if fork_failed and may_change else [usual]
 
     def _worker_counts(self, settings: Settings) -> list[int]:
-        if "num_workers" in self.frozen_knobs or (self.keeps_workers and not self.job.num_workers):
+        if "num_workers" in self.frozen_knobs:
             return [self.base.num_workers]
         if self.model.samples.on_device and not self.job.num_workers:
             return [0]  # a forked worker cannot use the device
@@ -200,12 +220,14 @@ class Space:
         most = min(max(_MIN_WORKER_LIMIT, _WORKERS_PER_CORE * cores), batches, shards or batches)
         even = [n for n in range(1, (shards or 0) + 1) if (shards or 0) % n == 0]
         usual = sorted(n for n in {*USUAL_WORKERS, cores - 1, cores, *even} if n <= most)
+        usual = sorted({*usual, self.base.num_workers}) if self.doubts else usual
         counts = self.job.num_workers.among(usual) if self.job.num_workers else usual
         return [n for n in counts if n or not self.job.persistent_workers]
 
     def most_workers(self, settings: Settings) -> float:
         """Return how many workers the data and its faults allow, on any machine."""
-        if self.keeps_workers or self.model.samples.on_device:
+        more = settings.but(num_workers=settings.num_workers + 1)
+        if self.doubt_about(more) or self.model.samples.on_device:
             return settings.num_workers
         return self.max_workers.get(self.start_method(settings), math.inf)
 
@@ -229,6 +251,9 @@ class Space:
 
     def after(self, cause: Cause, settings: Settings) -> Space:
         """Return the space without the settings that would repeat this fault."""
+        return replace(self, doubts=())._without(cause, settings).with_doubts(self.doubts)
+
+    def _without(self, cause: Cause, settings: Settings) -> Space:
         code, method = cause.code, self.start_method(settings)
         space = replace(self, banned=self.banned | {settings})
         if code == "last-batch" and "drop_last" not in self.frozen_knobs:
@@ -239,7 +264,7 @@ class Space:
             return replace(space, batch_sizes=others or self.batch_sizes, max_batch_size=largest)
         if code == "device-memory":
             return space._with_smaller_batches(settings)
-        if code == "stale-epoch":
+        if code == "stale-epoch" and cause.origin is not Origin.SENDING:
             return replace(space, persistence=False)
         if cause.origin is Origin.READS:
             return replace(space, persistence=False, no_workers_fails=True)
@@ -252,7 +277,6 @@ class Space:
         if not settings.num_workers:
             return replace(space, no_workers_fails=True)
         if code == "wrong-data":
-            space = replace(space, keeps_workers=False)
             return space._with_at_most(min(1, settings.num_workers - 1), method, "spawn")
         if code == "hang" and method == "fork":
             only_restarts_hang = (cause.epoch or 1) > 1 and not settings.persistent_workers

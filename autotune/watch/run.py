@@ -16,7 +16,9 @@ from autotune.core import run_plan
 from autotune.core.answers import Setup
 from autotune.core.commands import ranks_per_node
 from autotune.core.config import Config, stated_settings
+from autotune.core.errors import UsageError
 from autotune.core.job import Job
+from autotune.core.record import load_record
 from autotune.core.run_plan import OnStall, WatchPlan
 from autotune.launch.process_tree import hook_variables
 from autotune.monitor.limits import read_host
@@ -50,8 +52,9 @@ def run_training(request: RunRequest, tell: Teller) -> int:
         return start(command, os.environ).wait()
     if request.applies and not stated_settings(config):
         tell("The file has no dataloader block, so the script keeps its own settings.")
-    file = RunRecordFile(request.output or _default_output(), tell)
-    plan = WatchPlan(Setup(job, read_host(job.max_memory)), config, request.on_stall)
+    path = request.output or _default_output()
+    setup, file = Setup(job, read_host(job.max_memory)), RunRecordFile(path, tell)
+    plan = WatchPlan(setup, config, request.on_stall, _last_run_workers(path))
     try:
         folder = tempfile.mkdtemp(prefix="dltune-run-")
     except OSError as error:
@@ -62,6 +65,14 @@ def run_training(request: RunRequest, tell: Teller) -> int:
         return run_command(command, _environment(plan, folder), watch)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _last_run_workers(path: Path) -> int | None:
+    """A checkpoint that this run resumes from was most likely written by the last one."""
+    try:
+        return load_record(path).dataloader.get("num_workers") if path.is_file() else None
+    except (UsageError, OSError):
+        return None
 
 
 def _job_of(request: RunRequest) -> Job:

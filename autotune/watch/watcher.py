@@ -17,11 +17,13 @@ from autotune.monitor.stalls import Timeouts
 from autotune.monitor.system import system
 from autotune.watch import settings_notes
 from autotune.watch.command import WatchedCommand
+from autotune.watch.deliveries import RunDeliveries
 from autotune.watch.incidents import Incidents
 from autotune.watch.log import RunLog, Teller
 from autotune.watch.measurements import Measurements
 from autotune.watch.trainers import TrainerReader
-from autotune.wire.real_run import Applied, TrainerFiles, Unrecognised
+from autotune.wire.delivery import Delivery
+from autotune.wire.real_run import Applied, TrainerFiles, Undone, Unrecognised
 
 _POLL_S, _READING_S, _TIDYING_S = 0.5, 1.0, 60.0
 _SUSPENDED_S = 3.0  # a longer gap between two polls, in which everything may have been frozen
@@ -47,6 +49,7 @@ class Watcher:
         self._timeouts = Timeouts(plan.setup.job.hang_timeout, ceiling_s=_MAX_TIMEOUT_S)
         self._measurements = Measurements(plan.setup, command.pid, self._log)
         self._incidents = Incidents(plan, command, self._log, self._measurements)
+        self._deliveries = RunDeliveries(self._log)
         self._trainers: dict[tuple[int, int], TrainerReader] = {}  # by rank and PID
         self._strangers: set[tuple[int, int]] = set()  # that the command did not start itself
         self._announced: deque[Applied] = deque(maxlen=64)
@@ -155,6 +158,10 @@ class Watcher:
             elif isinstance(note, Unrecognised):
                 self._has_explained_a_miss = True
                 self._log.add(settings_notes.unrecognised(note.location), note)
+            elif isinstance(note, Delivery):
+                self._deliveries.add(note)
+            elif isinstance(note, Undone):
+                self._deliveries.add_undone(note)
             else:
                 self._incidents.add_note(trainer, note)
         self._incidents.look_for_resumed(trainer)

@@ -40,6 +40,7 @@ class Why(Enum):
     OTHER_BATCH_SIZE = auto()
     OTHER_WORKERS = auto()
     RESUMED = auto()
+    RESUMED_STREAM = auto()
     OWN_BATCHES = auto()
     ACCUMULATION = auto()
     NO_ACCELERATOR = auto()
@@ -56,6 +57,7 @@ class Wishes:
     tuned_by_placeholder: list[str] = field(default_factory=list)
     passed: list[str] = field(default_factory=list)  # by this command's placeholders
     lacks_accumulation: bool = False  # which the batch size was chosen with
+    last_run_workers: int | None = None  # by the record of the last `run`
 
     @property
     def changes_anything(self) -> bool:
@@ -80,6 +82,7 @@ class Candidate:
     reads_depend_on_process: bool = False  # on whether there are any
     edited: tuple[str, ...] = ()  # by the script, after it built the loader
     is_resumed: bool = False  # from a state that was saved with its own settings
+    resumes_a_stream: bool = False  # in mid-epoch, at a position that depends on the workers
 
 
 def decide(wishes: Wishes, loader: Candidate) -> tuple[Settings, dict[str, Why]]:
@@ -102,6 +105,9 @@ def _why_not(name: str, wishes: Wishes, loader: Candidate) -> Why | None:
     if loader.is_resumed and name != "pin_memory":
         return Why.RESUMED
     if name in wishes.tuned_from:
+        is_new_count = name == "num_workers" and wishes.settings[name] != wishes.last_run_workers
+        if is_new_count and loader.resumes_a_stream:
+            return Why.RESUMED_STREAM
         if not _is_same(name, getattr(loader.own, name), wishes.tuned_from[name]):
             return Why.OWN_VALUE
     elif name in loader.edited:

@@ -80,6 +80,7 @@ class Instructions(ctypes.Structure):
             "starts",  # of this loader's workers
             "loader",  # whose workers these are, or which the trainer is using; 0 is the tuned one
             *("channels", "epoch", "steps"),  # so far
+            *("fed_batches", "begun_steps"),  # of a script's loop, so far
             "can_recover",  # in a real run: the trainer replaces these workers if one dies
         )
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.wire.applying import LoaderMark, Sought, Why, Wishes
+from autotune.wire.delivery import StateChange
 from autotune.wire.heartbeat import CHANNEL_BYTES, HeartbeatFile, ProcessState, mapped
 from autotune.wire.script_epochs import LoaderUse
 from autotune.wire.settings import Settings
@@ -141,6 +142,16 @@ class Unrecognised:
     """The script trains on a loader that was not taken for the tuned one."""
 
     location: str
+
+
+@dataclass(frozen=True)
+class Undone:
+    """A setting of ours would have kept a change of the dataset from the workers."""
+
+    change: StateChange
+    epoch: int
+    is_in_mid_epoch: bool = False  # so the loader has lost its workers, and not just restarted them
+    is_at_once: bool = True
 
 
 @dataclass(frozen=True)

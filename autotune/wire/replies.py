@@ -20,9 +20,12 @@ class ScriptFacts:
     loader_key: str
     device: str
     batches_per_step: int  # that the script fetches together, before the steps that use them
+    iterated_at: str | None = None  # the loop
     earlier_iterations: int = 0  # over that loader before it is trained on, as for statistics
     also_trained_on: tuple[str, ...] = ()  # the keys of other training loaders
     max_batches: int | None = None  # that the script takes, if it has been seen to end
+    skipped_batches: int = 0  # that it throws away before its first step, to resume an epoch
+    has_saved_state: bool = False  # a StatefulDataLoader's
     never_ends: bool = False  # its sampler
     makes_own_iterators: bool = False  # a subclass, on which persistent_workers has no effect
     under_run: Candidate | None = None  # what `run` would take it for, if for the tuned one
@@ -55,7 +58,7 @@ class Workload:
     has_step: bool = False
     has_set_epoch: bool = False
     resamples: bool = False  # a stream says that its workers draw with replacement
-    advances_epoch: bool = False  # by itself, at an end that a short epoch never reaches
+    resumes_by: str | None = None  # from a position that depends on the number of workers
     worker_init_location: str | None = None
     samples_per_worker: int | None = None  # as a stream declares
     can_change_batch_size: bool = True
@@ -147,6 +150,7 @@ class EpochReport:
     last_step_s: float = 0.0
     distinct_samples: int = 0  # read by this process so far, where the workload has a population
     doubt: "NonFinite | None" = None  # not certain to harm the real run
+    outlasting_batches: int = 0  # that it still had once another rank's stream had ended
     spawn_s: float = 0.0  # before it, to start workers that are not forked
     odd_labels: tuple[OddLabel, ...] = ()
 

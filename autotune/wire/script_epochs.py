@@ -5,6 +5,15 @@ from dataclasses import dataclass
 from autotune.wire.requests import Request
 from autotune.wire.settings import Settings
 
+_STARTS_TO_JUDGE_BY_S = 1.0
+
+
+def is_worth_starting(done: int, planned: int, elapsed_s: float, max_s: float) -> bool:
+    """Whether to go on starting epochs: not if that is on course to take longer than allowed."""
+    if elapsed_s < min(_STARTS_TO_JUDGE_BY_S, max_s) or not done:
+        return True
+    return elapsed_s / done * planned <= max_s
+
 
 @dataclass(frozen=True)
 class Kept:
@@ -35,8 +44,6 @@ class LoaderUse:
     is_unreached: bool = False  # the script had not used it when the time was up
     samples_read: int = 0
     is_read_whole: bool = False
-    repeats_order: bool = False
-    has_set_epoch: bool = False
     kept_by_epoch: tuple[Kept, ...] = ()  # once each had ended
     kept_in_pass: Kept = Kept()  # at the last batch of its first shortened pass
     holder: str | None = None  # the variable that holds them
@@ -51,6 +58,10 @@ class ScriptReport:
     epoch_steps: float = 0.0  # in those that have ended
     has_ended: bool = False  # by itself, or at the end of the planned run
     lacked_disk: bool = False
+    is_at_exit: bool = False  # it has ended by itself
+    is_waited_for: bool = False  # even so, by a rank that is in a step
+    counts_epochs: bool = False  # its loop has a variable for them
+    epoch_starts: int = 0  # up to which every loader's workers were started
     device_bytes: int | None = None
 
 
@@ -68,3 +79,6 @@ class RunScript(Request[ScriptReport | None]):
     keeps_length: bool = False  # len(loader) stays true, and passes only end early
     stretched: tuple[int, int] | None = None  # a loader, and the batches in its passes
     replays: bool = False  # every pass reads the samples of the first
+    extra_batches: tuple[int, ...] = ()  # by rank, where some ranks' real epochs are longer
+    comparing_s: float = 0.0  # for new workers to read samples, whenever a dataset has changed
+    starting_s: float = 0.0  # afterwards, to start workers as often as the rest of the run would

@@ -34,6 +34,10 @@ class Settings:
         return replace(self, env=tuple(sorted(env.items())))
 
     @property
+    def restarts_workers(self) -> bool:
+        return self.num_workers > 0 and not self.persistent_workers
+
+    @property
     def queued_batches(self) -> int:
         return self.num_workers * (self.prefetch_factor or 0)
 

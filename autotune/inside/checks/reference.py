@@ -17,15 +17,16 @@ from autotune.core.units import MIB
 from autotune.inside import batches
 from autotune.inside.driver.culprits import whole_numbers
 from autotune.inside.driver.driver import Driver
+from autotune.inside.hooks.state import roots_of, state_of
 from autotune.inside.loader.base import END
 from autotune.inside.loader.trial_tracer import seeded
+from autotune.wire.delivery import Hashes, StateChange
 from autotune.wire.frames import definition_of, describe
 from autotune.wire.heartbeat import Mode
 from autotune.wire.replies import Fingerprint, Mutation
 from autotune.wire.requests import CountStream, FindMutation, ReadWithoutWorkers
 
 _MIN_READS = 8
-Hashes = dict[str, int]
 _SKIPPED = 200  # the first samples, which short epochs may have read until they changed no more
 _SCREENED, _CONFIRMED = 24, 4
 # Vary the seed in between: masking in place, say, changes nothing more under the same one.
@@ -68,6 +69,14 @@ def read(driver: Driver, request: ReadWithoutWorkers) -> list[Fingerprint]:
             if len(found) >= _MIN_READS and time.perf_counter() > deadline:
                 break
     return found
+
+
+def changes_by_set_epoch(driver: Driver) -> tuple[StateChange, ...]:
+    loader = driver.loader
+    loader.set_epoch(0)
+    before = state_of(**roots_of(loader.template))
+    loader.set_epoch(1)
+    return state_of(**roots_of(loader.template)).changes_since(before)
 
 
 def count_stream(driver: Driver, request: CountStream) -> int | None:

@@ -45,6 +45,9 @@ class Driver:
         self.job, self.link, self.loader, self.device = job, link, loader, device
         self.script = script
         self.ranks = Ranks(link.heartbeat)
+        is_uneven = self.ranks.differ(loader.length or loader.own_batches or 0)
+        self._may_end_unevenly = self.ranks.size > 1 and (loader.splits_itself or is_uneven)
+        self.is_outlasting = False  # its epoch was ended for another rank's sake
         self.paused_s = 0.0  # the time that a script has spent on other things than training
         self.tracer = trial_tracer(link.heartbeats, None, loader.dataset)
         self.unusual_batches = UnusualBatches()
@@ -103,8 +106,11 @@ class Driver:
     def next(self, is_timed: bool = False) -> tuple[Any, int] | None:
         """Return the open loader's next batch and its size, or None at the end of the epoch."""
         item = self.loader.next()
-        if self.loader.splits_itself and self.ranks.size > 1:
+        if self._may_end_unevenly:
             some_ended, some_go_on = self.ranks.any(item is None, item is not None)
+            self.is_outlasting = some_ended and item is not None
+            if some_ended and self.script:  # its own epochs will show whether its loop copes
+                return None
             if some_ended and some_go_on:
                 if item is None:
                     raise UnevenStreams

@@ -18,6 +18,7 @@ _SLOW_STEP_S = 0.3
 _FINISHING_OVERRUN = 1.25  # times max_s, for an epoch that is on course to end by then
 _MIN_STEPS_S = 1.0  # that usual steps may take, even in the briefest epoch
 _RECENT_STEPS = 9
+_READING_ON_S = 2.0
 
 
 class Epoch:
@@ -45,6 +46,7 @@ class Epoch:
             self._paused_s = spawn_s = self._elapsed_s()
         while item := self._next():
             yield from self._consume(*item)
+        outlasting_batches = self._read_on_alone() if driver.is_outlasting else 0
         driver.synchronize()
         self._pause_at_end()
         return EpochReport(
@@ -62,9 +64,20 @@ class Epoch:
             last_step_s=driver.last_step_s,
             distinct_samples=loader.distinct_samples,
             doubt=self._doubt,
+            outlasting_batches=outlasting_batches,
             spawn_s=spawn_s,
             odd_labels=driver.labels.take(),
         )
+
+    def _read_on_alone(self) -> int:
+        """Count the batches that this rank has left, of which it has already taken one."""
+        batches, deadline = 1, time.perf_counter() + _READING_ON_S
+        while self._loader.next():
+            batches += 1
+            if time.perf_counter() > deadline:
+                self._stopped = True
+                self._loader.stop_epoch()
+        return batches
 
     def _consume(self, batch: Any, samples: int) -> Steps[None]:
         driver = self._driver

@@ -63,3 +63,11 @@ class Ranks:
         distributed.all_reduce(votes, group=self._group)
         self._heartbeat.phase = phase
         return [bool(count) for count in votes.tolist()]
+
+    def differ(self, number: int) -> bool:
+        """Whether the ranks give different numbers."""
+        if self.size == 1:
+            return False
+        bounds = torch.tensor([number, -number], device="cpu")
+        distributed.all_reduce(bounds, distributed.ReduceOp.MAX, self._group)
+        return bool(bounds.sum())

@@ -1,25 +1,21 @@
 """Giving the file's settings to the loader that is recognised, and reading them back."""
 
-import io
-import random
-from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
+from autotune.inside.hooks.digests import attributes_of
 from autotune.inside.hooks.ledger import LoaderState, Match
 from autotune.inside.hooks.settings import TorchLoader, apply_settings, current_settings
+from autotune.inside.hooks.state import roots_of, state_of
 from autotune.wire.applying import Candidate, Why, Wishes, decide
+from autotune.wire.frames import running_frames
 from autotune.wire.real_run import Applied
 from autotune.wire.settings import Settings
 
 _BATCHING = {"batch_size", "drop_last"}
-_SHARED_BY_FORK = (io.IOBase, Iterator, random.Random, np.random.Generator, np.random.RandomState)
-_HANDLE_NAMES = ("File", "Connection", "Cursor", "socket", "ZipFile", "TarFile", "Environment")
-_MAX_DEPTH, _MAX_PARTS = 4, 8
 
 
 def apply(
@@ -84,28 +80,27 @@ def candidate(loader: TorchLoader, state: LoaderState) -> Candidate:
         reads_depend_on_process=not is_sure and _is_bound_to_a_process(loader, state.own),
         edited=tuple(_differences(state.built, state.own)),
         is_resumed=_is_resumed_with_own_workers(loader, state),
+        resumes_a_stream=_resumes_a_stream(loader),
     )
 
 
 def _is_bound_to_a_process(loader: TorchLoader, own: Settings) -> bool:
-    """Whether reads need a worker's set-up, or use something that forked workers would share."""
+    """Whether reads need a worker's set-up, or keep state that each worker would copy."""
     if own.num_workers:
         return loader.worker_init_fn is not None
-    return any(_holds_state(one, _MAX_DEPTH) for one in (loader.dataset, loader.collate_fn))
+    state = state_of(is_thorough=False, **roots_of(loader))
+    return state.holds_what_forks_share or bool(state.counters())
 
 
-def _holds_state(value: Any, depth: int) -> bool:
-    """Look for open files, connections and random generators, through wrappers and transforms."""
-    kind = type(value)
-    if issubclass(kind, (*_SHARED_BY_FORK, torch.Generator)) or kind.__name__ in _HANDLE_NAMES:
-        return True
-    if kind in (list, tuple):
-        parts = list(value[:_MAX_PARTS])
-    elif hasattr(kind, "__getitem__") or callable(value):
-        parts = list(getattr(value, "__dict__", {}).values())
-    else:
+def _resumes_a_stream(loader: TorchLoader) -> bool:
+    """Whether it goes on in mid-epoch. accelerate's loaders say what they will skip."""
+    if not isinstance(loader.dataset, IterableDataset):
         return False
-    return depth > 0 and any(_holds_state(one, depth - 1) for one in parts)
+    owners = (
+        one.f_locals.get("self") for one in running_frames() if one.f_code.co_name == "__iter__"
+    )
+    skips = any(attributes_of(one).get("skip_batches") for one in owners)
+    return skips or bool(state_of(is_thorough=False, dataset=loader.dataset).saved_position())
 
 
 def _is_resumed_with_own_workers(loader: TorchLoader, state: LoaderState) -> bool:

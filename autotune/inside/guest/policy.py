@@ -7,7 +7,9 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from multiprocessing.queues import Queue
 from pathlib import Path
@@ -17,8 +19,9 @@ import torch
 from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from autotune.inside.guest import applying, recovery
+from autotune.inside.guest import applying, asked, copies, recovery
 from autotune.inside.guest.trainer import WatchedTrainer
+from autotune.inside.hooks.deliveries import COMPARED_ITERATIONS, DeliveryLog
 from autotune.inside.hooks.follower import Policy, follower
 from autotune.inside.hooks.ledger import Ledger, LedgerRow, LoaderState, Step
 from autotune.inside.hooks.marks import is_safe_to_measure
@@ -35,6 +38,7 @@ from autotune.inside.patching import around
 from autotune.wire import real_run
 from autotune.wire.appending import append
 from autotune.wire.applying import LoaderMark
+from autotune.wire.frames import frames_of, user_location
 from autotune.wire.heartbeat import HeartbeatFile, Phase
 
 _quietly = contextlib.suppress(Exception)
@@ -51,6 +55,7 @@ def install() -> None:
     around(_BaseDataLoaderIter, "__next__", guest.next)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=guest.forget_parent)
+    asked.install()
     if plan.recovers:
         recovery.install()
     if plan.folder and is_being_spawned():
@@ -90,7 +95,10 @@ class _Watched(NamedTuple):
 
     mark: LoaderMark
     row: LedgerRow
-    tracer: Tracer | None  # if it has no workers
+    log: DeliveryLog
+    tracer: Tracer | None = None  # if it has no workers
+    copy: copies.WorkersCopy | None = None  # if its workers persist, or are of our giving
+    given_to: "weakref.ref[TorchLoader] | None" = None  # the loader, in that second case
 
 
 class Guest(Policy):
@@ -106,6 +114,8 @@ class Guest(Policy):
         self._trainer: WatchedTrainer | None = None
         self._is_late: dict[LedgerRow, bool] = {}  # and like a training loader, for each one seen
         self._watched = ByIdentity[_Watched]()  # by iterator
+        self._logs: dict[LedgerRow, DeliveryLog] = {}
+        self._undone: set[bool] = set()
         self._applied: real_run.Applied | None = None
         self._lock = threading.RLock()
 
@@ -136,7 +146,7 @@ class Guest(Policy):
         workers = live = None
         with _quietly, self._lock:
             if row := self._begin_iteration(loader, state):
-                live = _live_iterator(loader)
+                live = self._live_and_up_to_date(loader, state, row)
                 workers = self._worker_set(loader, row, live)
         if not (workers and row and (trainer := self._trainer)):
             return own(loader)
@@ -145,7 +155,7 @@ class Guest(Policy):
         try:
             if live is not None:
                 return own(loader)
-            return self._start(own, loader, workers, _Watched(state.mark, row, None))
+            return self._start(own, loader, workers, _Watched(state.mark, row, self._logs[row]))
         finally:
             waiter.phase = Phase.IDLE
             trainer.heartbeat.progress += 1
@@ -173,11 +183,56 @@ class Guest(Policy):
         trainer.progress.begin_iteration(row, _batch_count(loader, state), self._is_late[row])
         return row
 
+    def _live_and_up_to_date(self, loader: TorchLoader, state: LoaderState, row: LedgerRow) -> Any:
+        """Return the iterator whose workers persist, unless they had to be ended."""
+        assert self._trainer
+        live, trainer = _live_iterator(loader), self._trainer
+        log = self._logs.setdefault(row, DeliveryLog(row, trainer.rank, trainer.note))
+        log.begin(loader, trainer.counters.epoch, loader.num_workers, live is not None)
+        watched = self._watched.get(live) if live is not None else None
+        is_ours = copies.is_made_persistent(loader, state, self._plan.wishes)
+        if not (watched and watched.copy and (is_ours or watched.copy.is_due)):
+            return live
+        changes = watched.copy.changes(loader)
+        if not (changes and is_ours):
+            log.add_changes(changes, is_in_mid_epoch=False)
+            return live
+        copies.end_persistent_workers(loader, live)
+        self._note_undone(real_run.Undone(changes[0], trainer.counters.epoch))
+        return None
+
+    def _note_undone(self, note: real_run.Undone) -> None:
+        if self._trainer and note.is_in_mid_epoch not in self._undone:
+            self._undone.add(note.is_in_mid_epoch)
+            self._trainer.note(note)
+
+    def _take_back_workers_if_stale(self, iterator: Any, watched: _Watched) -> None:
+        """A script without workers may change its dataset at any step, and see that at once."""
+        loader = watched.given_to() if watched.given_to else None
+        if loader is None or not (watched.copy and watched.copy.is_due and iterator._task_info):
+            return
+        changes = [one for one in watched.copy.changes(loader) if one.is_surely_a_setting]
+        if not (changes and self._trainer and (state := follower.loaders.get(loader))):
+            return
+        is_at_once, watched = recovery.is_possible(loader), watched._replace(given_to=None)
+        if is_at_once and (workers := worker_sets.get(iterator)):
+            fetcher = copies.go_on_without_workers(iterator)
+            watched = watched._replace(tracer=_resting_tracer(workers, loader, fetcher))
+        self._watched[iterator], loader._iterator = watched, None
+        wishes = self._plan.wishes
+        without_workers = replace(wishes, settings=wishes.settings | {"num_workers": 0})
+        self._plan = replace(self._plan, wishes=without_workers)  # also for a loader built anew
+        applying.apply(without_workers, loader, state)
+        self._note_undone(
+            real_run.Undone(changes[0], self._trainer.counters.epoch, True, is_at_once)
+        )
+
     def _describe(self, loader: TorchLoader, state: LoaderState, row: LedgerRow) -> None:
         site = state.site
         is_likely = torch.is_grad_enabled() and not site.is_for_evaluation()
         trains = row.is_tuned or (is_likely and (site.shuffles or not self._is_late))
         row.describe(loader, trains)
+        row.update(iterated_at=user_location(frames_of(sys._getframe())))
         method = row.use.settings.multiprocessing_context or multiprocessing.get_start_method(True)
         method = method or multiprocessing.get_all_start_methods()[0]
         row.update(settings=row.use.settings.but(multiprocessing_context=method))
@@ -208,15 +263,21 @@ class Guest(Policy):
         with _quietly:
             iterator = _own_iterator(made)
             if (fetcher := getattr(iterator, "_dataset_fetcher", None)) is not None:
-                tracer = Tracer(workers.heartbeats, None, loader.dataset, is_guest=True)
-                tracer.trace(fetcher)
-                tracer.dataset, tracer.is_on = None, False  # the dataset may hold the iterator
-                watched = watched._replace(tracer=tracer)
+                watched = watched._replace(tracer=_resting_tracer(workers, loader, fetcher))
             self._watched[iterator] = watched
+            state = follower.loaders.get(loader)
+            if state and copies.is_given_workers(loader, state):
+                watched = watched._replace(given_to=weakref.ref(loader))
+            if watched.given_to or (loader.num_workers and loader.persistent_workers):
+                self._watched[iterator] = watched._replace(copy=copies.WorkersCopy(loader))
         return made  # type: ignore[no-any-return]
 
     def next(self, own: Callable[[Any], Any], iterator: Any) -> Any:
-        watched, trainer = self._watched.get(iterator), self._trainer
+        if (watched := self._watched.get(iterator)) and watched.given_to:
+            with _quietly:
+                self._take_back_workers_if_stale(iterator, watched)
+            watched = self._watched.get(iterator)
+        trainer = self._trainer
         if not (watched and trainer):
             return own(iterator)
         if workers := worker_sets.get(iterator):
@@ -235,6 +296,19 @@ class Guest(Policy):
             trainer.put_back(workers)
 
 
+def _resting_tracer(workers: WorkerSet, loader: TorchLoader, fetcher: Any) -> Tracer:
+    tracer = Tracer(workers.heartbeats, None, loader.dataset, is_guest=True)
+    tracer.trace(fetcher)
+    tracer.dataset, tracer.is_on = None, False  # the dataset may hold the iterator
+    return tracer
+
+
+def _last_indices(iterator: Any, watched: _Watched) -> Any:
+    if watched.tracer:
+        return watched.tracer.indices
+    return asked.asked_of(iterator).get(getattr(iterator, "_rcvd_idx", 0) - 1)
+
+
 def _timed_next(
     own: Callable[[Any], Any],
     iterator: Any,
@@ -251,6 +325,9 @@ def _timed_next(
     except StopIteration:  # any other exception is no progress
         waiter.progress += 1
         follower.ledger.end_iteration(watched.mark)
+        with _quietly:
+            if watched.log.latest.iteration <= COMPARED_ITERATIONS:
+                watched.log.end(iterator._dataset, is_complete=True)
         raise
     except Exception as error:
         await_death(error, getattr(iterator, "_workers", ()))
@@ -261,6 +338,8 @@ def _timed_next(
     with _quietly:
         follower.ledger.add_batch(watched.mark, watched.row)
         trainer.progress.add_batch(watched.row, batch, started_ns)
+        indices = _last_indices(iterator, watched) if watched.log.wants_batch else None
+        watched.log.add_batch(batch, iterator._dataset, indices)
     return batch
 
 

@@ -4,7 +4,6 @@ The watcher turns a hang into a death. All workers go, since a dead one may hold
 """
 
 import contextlib
-import copy
 import threading
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import wait
@@ -17,7 +16,7 @@ from torch.utils.data._utils import signal_handling
 from torch.utils.data._utils.worker import _ResumeIteration
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter as WorkersIterator
 
-from autotune.inside.hooks.patches import ByIdentity
+from autotune.inside.guest.asked import asked_of
 from autotune.inside.hooks.settings import TorchLoader
 from autotune.inside.hooks.workers import WorkerSet, note, worker_sets
 from autotune.inside.patching import around
@@ -26,14 +25,12 @@ from autotune.wire.real_run import GaveUp, Replaced
 
 _MAX_WITHOUT_A_BATCH, _MAX_REPLACEMENTS = 3, 100
 _DYING_S = 5.0
-_SPARE_INDICES = 64
 _WORKERS_FIELDS = (
     *("_workers", "_index_queues", "_worker_result_queue", "_data_queue", "_workers_done_event"),
     *("_pin_memory_thread", "_pin_memory_thread_done_event"),
 )
 _PLAIN = (int, float, str, type(None), BaseContext)
 _local = threading.local()
-_asked = ByIdentity[dict[int, Any]]()  # each iterator's indices, by batch
 
 
 class _WorkerLost(BaseException):
@@ -41,7 +38,6 @@ class _WorkerLost(BaseException):
 
 
 def install() -> None:
-    around(WorkersIterator, "_next_index", _remember_index)
     around(WorkersIterator, "_get_data", _get_data)
     around(signal_handling, "_set_worker_pids", _set_worker_pids)
     around(signal_handling, "_error_if_any_worker_fails", _on_child_exit)
@@ -77,17 +73,6 @@ def _on_child_exit(own: Callable[[], None]) -> None:
 
 def _has_lost_one(iterator: Any) -> bool:
     return any(worker.exitcode is not None for worker in iterator._workers)
-
-
-def _remember_index(own: Callable[[Any], Any], iterator: Any) -> Any:
-    indices = own(iterator)
-    if (asked := _asked.get(iterator)) is None:
-        _asked[iterator] = asked = {}
-    if len(asked) > len(iterator._task_info) + _SPARE_INDICES:
-        for number in asked.keys() - iterator._task_info.keys():
-            del asked[number]
-    asked[iterator._send_idx] = copy.copy(indices)  # a sampler may fill the same list again
-    return indices
 
 
 def _get_data(own: Callable[[Any], Any], iterator: Any) -> Any:
@@ -145,7 +130,7 @@ class ReplaceableWorkers(WorkerSet):
     def _replace_workers(self, iterator: Any) -> None:
         tasks = sorted(iterator._task_info.items())
         owed = {number: task[0] for number, task in tasks if len(task) == 1}
-        asked = _asked.get(iterator) or {}
+        asked = asked_of(iterator)
         reason = self._why_not(self.note_deaths(), owed, asked)
         if reason:
             note(self.trainer, GaveUp(reason))

@@ -11,6 +11,7 @@ from typing import Any
 from torch import distributed
 
 from autotune.inside import batches
+from autotune.inside.hooks.follower import follower
 from autotune.inside.hooks.heartbeat import start_heartbeat
 from autotune.inside.hooks.ledger import LedgerRow, Step
 from autotune.inside.hooks.other_work import is_distributed
@@ -81,7 +82,8 @@ class WatchedTrainer:
             rank, ranks = distributed.get_rank(), distributed.get_world_size()
         self._files = files = TrainerFiles(folder, max(0, rank), self.pid)
         self.counters, self.progress = files.counters, RunProgress(files)
-        self.counters.ranks = ranks
+        self.counters.ranks, self.rank = ranks, max(0, rank)
+        follower.ledger.shown = files.main.instructions
         self.heartbeat = start_heartbeat(files.main, None, is_guest=True)
         self.heartbeat.phase = Phase.BETWEEN
         self._pool = HeartbeatPool(files.main, self._add_heartbeats)

@@ -142,6 +142,10 @@ class Follower:
         finally:
             self._local.iterated = outer
 
+    def begin_backward(self) -> None:
+        if not self._looks_away:
+            self.ledger.begin_step()
+
     def backward(self, tensors: Any) -> None:
         if not self._looks_away:
             with self._quietly:

@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 from autotune.inside.hooks.marks import Data, Site
 from autotune.inside.hooks.settings import TorchLoader, current_settings
 from autotune.wire.applying import LoaderMark
+from autotune.wire.heartbeat import Instructions
 from autotune.wire.script_epochs import LoaderUse
 from autotune.wire.settings import Settings
 
@@ -94,6 +95,9 @@ class Ledger:
         self._ended: set[LoaderMark] = set()
         self._last: LedgerRow | None = None
         self._stepped_on: LedgerRow | None = None
+        self._is_in_step = False
+        # Where the counts show from outside, even while this process hangs.
+        self.shown = Instructions()
 
     def row(self, state: LoaderState) -> LedgerRow:
         location, is_tuned = state.site.location, state.is_tuned
@@ -117,12 +121,19 @@ class Ledger:
             self._ended = set()
         self.waiting[mark] += 1
         row.batches += 1
+        self.shown.fed_batches += row.is_tuned or row.use.trains or row.is_trained_on
         self._last, self.has_delivered, row.is_in_step = row, True, self.has_stepped
 
     def end_iteration(self, mark: LoaderMark) -> None:
         self._ended.add(mark)
 
+    def begin_step(self) -> None:
+        """A step may begin twice: with its forward pass, and with its backward pass."""
+        self.shown.begun_steps += not self._is_in_step
+        self._is_in_step = True
+
     def add_step(self, tensors: Any) -> Step:
+        self._is_in_step = False
         batches, last = self.waiting, self._last
         self.waiting, self._last = Counter(), None
         if last is None:

@@ -49,6 +49,7 @@ class Hooks(Protocol):
     def built(self, loader: TorchLoader) -> object: ...
     def iterate(self, own: Callable[..., Iterator[Any]], loader: TorchLoader) -> Iterator[Any]: ...
     def length(self, own: Callable[..., int], loader: TorchLoader) -> int: ...
+    def begin_backward(self) -> None: ...
     def backward(self, tensors: Any) -> None:
         """Called once an outermost backward pass, from these tensors, has returned."""
 
@@ -94,10 +95,10 @@ def install_hooks(hooks: Hooks) -> None:
     patch(DataLoader)
     around(DataLoader, "_get_iterator", get_iterator)
     DataLoader.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment,method-assign]
-    _follow_backward(hooks.backward)
+    _follow_backward(hooks.begin_backward, hooks.backward)
 
 
-def _follow_backward(on_step: Callable[[Any], None]) -> None:
+def _follow_backward(on_begin: Callable[[], None], on_step: Callable[[Any], None]) -> None:
     """Reentrant checkpointing calls backward() within backward(), on a GPU from another thread."""
     running: list[None] = []  # the calls of all threads
 
@@ -105,6 +106,7 @@ def _follow_backward(on_step: Callable[[Any], None]) -> None:
         if running or torch.compiler.is_compiling():
             own(tensors, *arguments, **keywords)
             return
+        on_begin()
         running.append(None)
         try:
             own(tensors, *arguments, **keywords)
@@ -114,9 +116,9 @@ def _follow_backward(on_step: Callable[[Any], None]) -> None:
 
     def keep_from_compiler(dynamo: Any) -> None:
         """It would compile our hooks with the step, and they would count nothing."""
-        nonlocal on_step
+        nonlocal on_begin, on_step
         dynamo.trace_rules.add("autotune.inside")
-        on_step = dynamo.disable(on_step)
+        on_begin, on_step = dynamo.disable(on_begin), dynamo.disable(on_step)
 
     around(torch.autograd, "backward", backward)
     when_imported("torch._dynamo", keep_from_compiler)

@@ -178,7 +178,9 @@ class IndexSource:
         block = self._block(0, rounds + order.batches, batch_size)
         mirrored = [batch for batch in block[:rounds] for _ in range(workers)]
         needed = max(_MIN_MIRRORED_READS, _MIN_MIRRORED_TOTAL / max(2, workers))
-        return self._thinned(mirrored + block[rounds:], order.thinning, math.ceil(needed / rounds))
+        return self._thinned(
+            mirrored + block[rounds:], order.thinning, math.ceil(needed / max(1, rounds))
+        )
 
     def _thinned(self, batches: list[Any], thinning: Thinning, min_reads: int = 0) -> list[Any]:
         reads, max_s = thinning.reads, thinning.max_s

@@ -1,7 +1,10 @@
 """Finding a script's training loader: the one whose batches are followed by backward()."""
 
+import sys
+import threading
 import time
 from collections import Counter
+from typing import Any
 
 import torch
 
@@ -13,12 +16,15 @@ from autotune.inside.hooks.ledger import LoaderState, Match, Step
 from autotune.inside.hooks.patches import new_iterator
 from autotune.inside.hooks.settings import Iterate, TorchLoader
 from autotune.inside.loader.samplers import never_ends
+from autotune.inside.script.own_epochs.history import BatchReferences
 from autotune.wire.applying import LoaderMark
-from autotune.wire.frames import is_at
+from autotune.wire.frames import frames_of, is_at, user_location
 from autotune.wire.replies import ScriptFacts
+from autotune.wire.script_epochs import Kept
 
 _STEPS_WATCHED = 3
 _MAX_FETCHED_AHEAD = 1  # beyond this, an iteration that ends before any step was not for training
+_MAX_DROPPED_BY_CHANCE = 2  # as by a look at the data, or a copy to the device
 _MIN_UNFED_STEPS, _UNFED_S = 3, 5.0
 _UNFED_WITH_A_LOADER_S = 30.0  # the steps may be a warm-up, or a search for a batch size
 
@@ -33,6 +39,10 @@ class Discovery:
         self._latest: dict[LoaderMark, tuple[LoaderState, TorchLoader, Iterate]] = {}
         self._earlier: dict[LoaderMark, int] = {}  # iterations, up to the last not trained on
         self._unfed_steps, self._unfed_since = 0, 0.0
+        self._loops: dict[LoaderMark, str | None] = {}
+        self._has_saved_state: dict[LoaderMark, bool] = {}
+        self._before_first_step: dict[LoaderMark, BatchReferences] = {}
+        self._at_first_step: dict[LoaderMark, Kept] = {}
         self.has_loader = False
 
     def began(self, own: Iterate, loader: TorchLoader, state: LoaderState) -> None:
@@ -41,6 +51,15 @@ class Discovery:
             # That was only a look, before a framework copied the loader.
             self._earlier[mark] = follower.ledger.iterations[mark] - 1
         self._latest[mark] = state, loader, own
+        self._loops[mark] = user_location(frames_of(sys._getframe()))
+        self._has_saved_state[mark] = bool(vars(loader).get("next_iter_state"))
+        if not self._steps:
+            self._before_first_step[mark] = BatchReferences()
+
+    def delivered(self, mark: LoaderMark, batch: Any) -> None:
+        """A thread that fetches ahead skips nothing."""
+        if not self._steps and threading.current_thread() is threading.main_thread():
+            self._before_first_step[mark].add(batch)
 
     def ended(self, mark: LoaderMark) -> None:
         if not self._steps and follower.ledger.waiting[mark] > _MAX_FETCHED_AHEAD:
@@ -49,6 +68,7 @@ class Discovery:
     def stepped(self, step: Step) -> None:
         """Raise UsageError once it is clear that no loader feeds the steps."""
         for mark in () if self._steps else step.batches:
+            self._at_first_step[mark] = self._before_first_step[mark].now()
             if self._earlier.get(mark) == follower.ledger.iterations[mark]:  # only fetched ahead
                 self._earlier[mark] -= 1
         if step.batches and len(self._steps) < _STEPS_WATCHED:
@@ -87,12 +107,21 @@ class Discovery:
             loader_key=state.key,
             device=self._device,
             batches_per_step=per_step[state.mark],
+            iterated_at=self._loops[state.mark],
+            skipped_batches=self._skipped(state.mark, per_step[state.mark]),
+            has_saved_state=self._has_saved_state[state.mark],
             earlier_iterations=self._earlier.get(state.mark, 0),
             also_trained_on=tuple(other.key for other in trained_on if other is not state),
             never_ends=never_ends(loader),
             makes_own_iterators=own is new_iterator,
             under_run=candidate(loader, state) if state.is_tuned else None,
         )
+
+    def _skipped(self, mark: LoaderMark, per_step: int) -> int:
+        """Batches that it has only fetched ahead are still alive at its first step."""
+        seen = self._at_first_step.get(mark, Kept())
+        dropped = seen.delivered - max(seen.batches, per_step)
+        return seen.delivered - per_step if dropped > _MAX_DROPPED_BY_CHANCE else 0
 
     def _chosen(self, trained_on: list[LoaderState]) -> LoaderState:
         """Prefer the loader that `run` is sure of."""

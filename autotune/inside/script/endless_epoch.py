@@ -143,7 +143,9 @@ class EndlessEpoch(ScriptPolicy):
         if not batches.is_served:
             return self._own_next(batches)
         batches.own = None  # which stops its workers
-        batch = self._serve(batches)
+        batch = self.batch_to_skip()
+        if batch is END:
+            self.offer_for_skipping(batch := self._serve(batches))
         self._delivered += 1
         self.is_past_backward = False
         return batch
@@ -154,7 +156,10 @@ class EndlessEpoch(ScriptPolicy):
         if link and not self._facts:
             link.heartbeat.phase = Phase.WAITING
         try:
-            return next(batches.own)
+            batch = next(batches.own)
+            if not self._facts:
+                self._discovery.delivered(batches.state.mark, batch)
+            return batch
         except StopIteration:
             self._discovery.ended(batches.state.mark)
             raise

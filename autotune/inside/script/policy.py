@@ -21,13 +21,16 @@ from torch import distributed
 from autotune.core.errors import UsageError
 from autotune.core.job import Job
 from autotune.frameworks import huggingface, lightning
+from autotune.inside.batches import shallow_copy
 from autotune.inside.hooks.follower import Policy, follower
 from autotune.inside.hooks.ledger import LoaderState
 from autotune.inside.hooks.other_work import is_distributed, is_other_program
 from autotune.inside.hooks.settings import TorchLoader
 from autotune.inside.hooks.workers import deaths
 from autotune.inside.link import Link
+from autotune.inside.loader.base import END
 from autotune.inside.patching import around, when_imported
+from autotune.inside.script.data_parallel import ParallelWatch
 from autotune.wire.applying import Sought
 from autotune.wire.frames import Raised, describe, frames_of, running_frames
 from autotune.wire.heartbeat import Phase
@@ -42,8 +45,11 @@ class ScriptPolicy(Policy, ABC):
         self._launch, self.job = launch, Job(**launch.job)
         self.sought = launch.briefing.sought or Sought(location=self.job.loader)
         self.link: Link | None = None
-        self.is_first_on_node = True
+        self.is_first_on_node, self.ranks_on_node = True, 1
         self.is_past_backward = False  # since the last training batch
+        self.parallel = ParallelWatch(follower.begin_backward)
+        self._to_skip = launch.briefing.facts.skipped_batches if launch.briefing.facts else 0
+        self._skipped_batch: Any = END
         self._exit: BaseException | Raised | None = None
 
     @classmethod
@@ -76,7 +82,8 @@ class ScriptPolicy(Policy, ABC):
             with contextlib.suppress(FileExistsError):
                 (self._launch.folder / BEGAN_FILE).touch(exist_ok=False)
             self.link = Link(self._launch.folder, rank, on_node)
-            self.is_first_on_node = not rank % on_node
+            self.is_first_on_node, self.ranks_on_node = not rank % on_node, on_node
+            follower.ledger.shown = self.link.heartbeats.instructions
             deaths.install()
             sys.excepthook = self._report_exception
             around(sys, "exit", self._note_exit)
@@ -85,6 +92,19 @@ class ScriptPolicy(Policy, ABC):
             multiprocessing.util.Finalize(None, self._report_end, exitpriority=100)
             self.on_connect(self.link)
         return self.link
+
+    def offer_for_skipping(self, batch: Any) -> None:
+        """A script that resumes gets its first batch again and again, for those that it skips."""
+        if self._to_skip:
+            self._skipped_batch = shallow_copy(batch)
+
+    def batch_to_skip(self) -> Any:
+        """Return END unless the script is skipping."""
+        batch = self._skipped_batch
+        if batch is not END:
+            self._to_skip -= 1
+            self._skipped_batch = batch if self._to_skip else END
+        return shallow_copy(batch)
 
     def _note_exit(self, own: Callable[[Any], NoReturn], status: Any = None) -> NoReturn:
         """Hydra and mp.spawn catch an error, and exit while they handle it."""

@@ -153,6 +153,8 @@ def _merged(answers: list[Answer[ReplyT]]) -> Answer[ReplyT]:
         bad_samples=[one for answer in answers for one in answer.bad_samples],
         loads=[one for answer in answers for one in answer.loads],
         lengths=[one for answer in answers for one in answer.lengths],
+        deliveries=[one for answer in answers for one in answer.deliveries],
+        tallies=[one for answer in answers for one in answer.tallies],
         is_disturbed=any(answer.is_disturbed for answer in answers),
         script=answers[0].script,
     )

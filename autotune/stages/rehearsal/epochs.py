@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any
 
 from autotune.core.answers import Answer, RequestCutShort, Setup, TrialFailed
 from autotune.core.finding import Cause, Origin
 from autotune.core.resources import Reading, Usage
+from autotune.core.sameness import Doubt
 from autotune.findings.projection import Horizon
 from autotune.stages.context import Context
 from autotune.stages.trials import empty_epoch
@@ -28,11 +30,30 @@ class Skipped:
     what: str
 
 
+class Unless(Enum):
+    """What a script's own epochs would have to show, to overrule a provisional finding."""
+
+    LOOP_IS_SEEN = auto()  # the ledger of those epochs is then the judge
+    LOOP_COPES = auto()  # with ranks that have unequal numbers of batches
+    LOOP_SETS_IT = auto()  # the attribute
+    LOOP_RENEWS_IT = auto()  # the dataset
+
+
+@dataclass(frozen=True)
+class Provisional:
+    """A finding that holds for our stand-in for the loop, and may not for a script's own."""
+
+    cause: Cause
+    unless: Unless
+    path: str | None = None
+
+
+Result = Cause | Skipped | Doubt | Provisional
 # A check yields each result as soon as it has it, so that none is lost if the budget then ends.
-Results = Iterator[Cause | Skipped]
+Results = Iterator[Result]
 
 
-def causes_in(results: Iterable[Cause | Skipped]) -> list[Cause]:
+def causes_in(results: Iterable[Result]) -> list[Cause]:
     return [one for one in results if isinstance(one, Cause)]
 
 
@@ -56,8 +77,10 @@ class Observations:
     long_epoch: EpochReport | None = None  # if it ran to its end or its time limit
     covered_samples: int = 0
     epoch_starts: int = 0
+    batches_by_rank: tuple[int, ...] = ()  # in a real epoch, at least, if they are unequal
     session_steps: int = 0  # when a process failed
     shapes_vary: bool = False
+    is_used_up: bool = False  # the stream gives nothing in a second epoch
     lengths: list[Lengths] = field(default_factory=list)
 
     @property
@@ -174,6 +197,15 @@ class EpochRunner:
         self.seen.covered_samples += sum(report.samples for report in answer.replies)
         self.seen.long_epoch = answer.reply
         return answer
+
+    def start_only(self, request: RunEpoch) -> EpochReport:
+        """Run an epoch that is there for its start alone, and leave it out of the measurements."""
+        self.seen.epoch_starts = max(self.seen.epoch_starts, request.epoch)
+        try:
+            return self.context.runner.run(request).reply
+        except TrialFailed as failed:
+            failed.cause = failed.cause.but(epoch=self._real_epoch(failed))
+            raise
 
     def replay(self, request: RunEpoch) -> EpochReport:
         """Leave out its peak, since a replay makes a leak larger than the real run would."""

@@ -13,20 +13,32 @@ from autotune.findings.circumstances import Circumstances
 from autotune.findings.crashes import bad_sample, pickle_remedy
 from autotune.findings.growth import POINTS_FOR_A_TREND
 from autotune.findings.stalls import uneven_streams
+from autotune.findings.state_changes import used_up
 from autotune.stages.context import Context
 from autotune.stages.rehearsal.data import NOTED_EPOCHS, NOTED_SAMPLES, noted_epoch
-from autotune.stages.rehearsal.epochs import PAUSES, EpochRunner, Results, Skipped
+from autotune.stages.rehearsal.epochs import (
+    PAUSES,
+    EpochRunner,
+    Observations,
+    Provisional,
+    Results,
+    Skipped,
+    Unless,
+)
 from autotune.stages.rehearsal.growth import leak_allowed_bytes
 from autotune.wire.heartbeat import Mode
 from autotune.wire.replies import EpochReport, Fingerprint
 from autotune.wire.requests import (
     DistinctSamples,
+    MirroredEpoch,
     Order,
     RunEpoch,
     ShortEpoch,
+    Thinning,
     TryPickling,
     UnreadBatches,
 )
+from autotune.wire.script_epochs import is_worth_starting
 from autotune.wire.settings import Settings
 
 _MIN_EPOCH_STARTS = 3
@@ -57,14 +69,50 @@ def check_pickling(context: Context, settings: Settings) -> Results:
     yield cause.but(severity="info")
 
 
-def require_even_streams(setup: Setup, settings: Settings) -> None:
-    """Compare the lengths that the ranks declare, as there may be no time to read that far."""
-    size, steps = settings.batch_size or 1, setup.job.steps_per_epoch or math.inf
-    lengths = (one.length or one.batches or 0 for one in setup.workloads)
-    batches = [min(steps, math.ceil(length / size)) for length in lengths]
-    if min(batches) < max(batches):
-        when = Circumstances(setup, epoch=1)
-        raise TrialFailed(uneven_streams(batches.index(min(batches)), when))
+def declared_batches(setup: Setup, settings: Settings) -> list[int]:
+    """Return what each rank declares, as there may be no time to read that far."""
+    size = settings.batch_size or 1
+    rounded = math.floor if settings.drop_last else math.ceil
+    return [
+        rounded(one.length / size) if one.length else one.batches or 0 for one in setup.workloads
+    ]
+
+
+def check_evenness(seen: Observations, batches: Sequence[int]) -> Results:
+    """Only a script's own loop can cope with ranks that have unequal numbers of batches."""
+    steps = seen.setup.job.steps_per_epoch
+    batches = [min(one, steps or one) for one in batches]
+    if seen.batches_by_rank or min(batches) == max(batches):
+        return
+    cause = uneven_streams(batches, Circumstances(seen.setup, epoch=1))
+    if not seen.setup.workload.script:
+        raise TrialFailed(cause)
+    seen.batches_by_rank = tuple(batches)
+    yield Provisional(cause, Unless.LOOP_COPES)
+
+
+def start_remaining_epochs(epochs: EpochRunner, max_s: float) -> None:
+    """Start the workers as often as the run will, with one read in each."""
+    seen, began_s = epochs.seen, epochs.elapsed_s
+    settings, remaining = seen.settings, range(seen.epoch_starts + 1, seen.setup.job.epochs + 1)
+    order = ShortEpoch(settings.num_workers, Thinning(reads=1))
+    epochs.context.log.doing("starting the workers of the remaining epochs")
+    for done, epoch in enumerate(remaining):
+        if not is_worth_starting(done, len(remaining), epochs.elapsed_s - began_s, max_s):
+            return
+        epochs.start_only(RunEpoch(settings, epoch, order, without_steps=True))
+
+
+def check_second_epoch(epochs: EpochRunner) -> Results:
+    """A stream that has been read to its end must begin again."""
+    seen = epochs.seen
+    is_kept = not (seen.setup.workload.can_replay or seen.settings.restarts_workers)
+    if not (is_kept and seen.saw_whole_epoch and seen.setup.job.epochs > 1):
+        return
+    request = RunEpoch(seen.settings, epochs.next_epoch, ShortEpoch(1), without_steps=True)
+    if not epochs.start_only(request).batches:
+        seen.is_used_up = True
+        yield Provisional(used_up(), Unless.LOOP_RENEWS_IT)
 
 
 def start_epochs(epochs: EpochRunner, share_s: float) -> list[list[Fingerprint]]:
@@ -75,6 +123,10 @@ def start_epochs(epochs: EpochRunner, share_s: float) -> list[list[Fingerprint]]
             context.log.doing(f"epoch {epoch}")
             request = noted_epoch(settings, epoch, min(share_s / 2, context.pace.max_comparison_s))
             noted.append(epochs.run_thinned(request).fingerprints)
+        if context.setup.workload.can_replay and not any(one.seeded for one in noted[0]):
+            # Reads are so slow that time ran out before those that can be compared.
+            request = RunEpoch(settings, 1, MirroredEpoch(settings.num_workers, 0, 0))
+            noted[0] += epochs.run_thinned(replace(request, mode=Mode.FINGERPRINT)).fingerprints
     order = ShortEpoch(max(1, settings.num_workers))
     while not epochs.seen.readings or _wants_another(epochs, share_s):
         epoch = epochs.next_epoch
@@ -155,6 +207,9 @@ class LongEpoch:
                 self.number, self.fingerprints = request.epoch, answer.fingerprints
                 yield from self._bad_samples(answer)
                 yield from _straggler(answer.replies)
+                if any(one.outlasting_batches for one in answer.replies):
+                    batches = [one.batches + one.outlasting_batches for one in answer.replies]
+                    yield from check_evenness(self._epochs.seen, batches)
                 return
 
     def _request(self, allowance_s: float) -> RunEpoch:

@@ -7,13 +7,22 @@ from autotune.core.answers import TrialFailed
 from autotune.core.errors import OutOfTime
 from autotune.core.finding import Cause, Origin, errors_in
 from autotune.core.resources import RESOURCES, Owner, Usage
+from autotune.core.sameness import Doubt, Keep
 from autotune.stages.bad_samples import require_sound_setup
 from autotune.stages.context import Context
 from autotune.stages.rehearsal import epochs, growth, reading, result
-from autotune.stages.rehearsal.data import DataCheck, StreamCheck
-from autotune.stages.rehearsal.epochs import Results, Skipped, causes_in, unconfirmed
+from autotune.stages.rehearsal.data import StreamCheck
+from autotune.stages.rehearsal.epochs import (
+    Provisional,
+    Result,
+    Results,
+    Skipped,
+    causes_in,
+    unconfirmed,
+)
+from autotune.stages.rehearsal.sameness import SamenessCheck
 from autotune.stages.rehearsal.samples import LabelCheck, SampleChecks
-from autotune.stages.rehearsal.script_epochs import ScriptEpochs
+from autotune.stages.rehearsal.script_epochs import ScriptEpochs, runs_own_epochs
 from autotune.tune.lengths import Longest
 from autotune.wire.replies import Fingerprint
 from autotune.wire.settings import Settings
@@ -47,28 +56,31 @@ class Rehearsal:
         self._epochs = epochs.EpochRunner(context, self._seen)
         self._long_epoch = reading.LongEpoch(self._epochs, full)
         self._samples = SampleChecks(context, self._seen, longest)
-        self._data: DataCheck | None = None
+        self._sameness: SamenessCheck | None = None
         self._script: ScriptEpochs | None = None
-        self._of_loader: list[Cause | Skipped] = []
-        self._of_script: list[Cause | Skipped] = []
+        self._of_loader: list[Result] = []
+        self._of_script: list[Result] = []
         self._is_cut_short = self._has_followed_growth = False
 
     def run(self) -> result.RehearsalResult:
         """Raises ``RehearsalCutShort`` if the budget ends first."""
         context, seen = self._context, self._seen
         self._collect(self._check_loader(), self._of_loader)
-        earlier, labels = causes_in(self._settled()), LabelCheck(context, seen, self._full)
+        earlier, labels = (
+            causes_in(self._settled(self._of_loader)),
+            LabelCheck(context, seen, self._full),
+        )
         self._collect(labels.run(earlier, self._samples.longest), self._of_loader)
         is_worth_it = all(map(_may_be_the_scripts, self._errors()))
         if seen.setup.workload.script and is_worth_it and not self._is_cut_short:
-            data_varies = bool(self._data and self._data.changes_with_epoch)
-            self._script = ScriptEpochs(context, seen, self._script_s, self._full, data_varies)
+            times = self._script_s, self._starting_s
+            self._script = ScriptEpochs(context, seen, *times, self._full, self._sameness)
             self._collect(self._script.run(), self._of_script)
         if self._is_cut_short:
             raise result.RehearsalCutShort(self._result())
         return self._result()
 
-    def _collect(self, results: Results, collected: list[Cause | Skipped]) -> None:
+    def _collect(self, results: Results, collected: list[Result]) -> None:
         try:
             for one in results:
                 collected.append(one)
@@ -78,12 +90,14 @@ class Rehearsal:
             self._is_cut_short = True
 
     def _errors(self) -> list[Cause]:
-        return errors_in(causes_in(self._settled()))
+        """Leave out provisional ones, so that the other checks go on."""
+        return errors_in(causes_in(self._settled(self._of_loader)))
 
     def _check_loader(self) -> Results:
         context, allowance_s, noted = self._context, self._allowance_s, []
         yield from reading.check_pickling(context, self._settings)
-        reading.require_even_streams(context.setup, self._settings)
+        declared = reading.declared_batches(context.setup, self._settings)
+        yield from reading.check_evenness(self._seen, declared)
         try:
             noted = reading.start_epochs(self._epochs, _STARTS_SHARE * allowance_s)
         except TrialFailed as failed:
@@ -100,48 +114,75 @@ class Rehearsal:
         growth.replay_reads(self._epochs, _REPLAY_SHARE * allowance_s)
         growth.read_further(self._epochs, self._long_epoch.order())
         self._has_followed_growth = True
+        yield from reading.check_second_epoch(self._epochs)
+        self._start_remaining_epochs()
         if noted:
-            yield from self._check_data(noted)
+            yield from self._check_sameness(noted)
         if not self._errors():
             yield from self._samples.check_longest()
         yield from self._samples.check_rereading()
         yield from self._samples.check_loss(has_errors=bool(self._errors()))
 
-    def _check_data(self, noted: list[list[Fingerprint]]) -> Results:
-        context, long = self._context, self._long_epoch
-        context.log.doing("comparing with a run without workers")
+    def _check_sameness(self, noted: list[list[Fingerprint]]) -> Results:
+        context, long, settings = self._context, self._long_epoch, self._settings
         read_s = min(_COMPARISON_SHARE * self._allowance_s, context.pace.max_comparison_s)
-        self._data = DataCheck(context, self._settings, noted, read_s)
-        is_split = context.setup.workload.splits_itself and self._settings.num_workers
-        try:
-            yield from self._data.run()
-            if is_split and not self._errors():
-                max_s = math.inf if self._full else (self._allowance_s - self._epochs.elapsed_s) / 2
-                stream = StreamCheck(context, self._seen, long.number, long.fingerprints)
-                yield from stream.run(max_s)
-        except TrialFailed as failed:
-            reason = failed.cause.finding().message
-            yield Skipped(f"comparing data: reading without workers failed. {reason}")
-        else:
-            if not self._data.samples_compared:
-                yield Skipped("comparing data: no time to read the samples")
+        start_s = self._epochs.longest_wait_s + max(one.spawn_s for one in self._seen.reports)
+        self._sameness = SamenessCheck(context, settings, noted, read_s, start_s)
+        whole = None
+        if context.setup.workload.splits_itself and settings.num_workers:
+            whole = StreamCheck(context, self._seen, long.number, long.fingerprints)
+        whole_s = math.inf if self._full else (self._allowance_s - self._epochs.elapsed_s) / 2
+        yield from self._sameness.run(whole, whole_s)
+
+    def _start_remaining_epochs(self) -> None:
+        """A script of one rank does this in its own epochs, for all its loaders together."""
+        seen = self._seen
+        is_up_to_the_script = runs_own_epochs(seen.setup) and seen.setup.job.ranks == 1
+        is_doomed = errors_in(cause for _, cause in growth.LoaderGrowth(seen).causes())
+        if self._settings.restarts_workers and not (is_up_to_the_script or is_doomed):
+            reading.start_remaining_epochs(self._epochs, self._starting_s)
+
+    @property
+    def _starting_s(self) -> float:
+        most_s = _BUDGET_SHARE * self._context.budget.left_s / 2
+        return most_s if self._full else min(most_s, self._context.pace.epoch_starts_s)
+
+    def _decided(self) -> Results:
+        """Yield the results of the loader's checks, less those that the script has overruled."""
+        deliveries = self._script.deliveries if self._script else None
+        for one in self._of_loader:
+            if not isinstance(one, Provisional):
+                yield one
+            elif not (deliveries and deliveries.overrules(one, causes_in(self._of_script))):
+                yield unconfirmed(one.cause) if self._lacks_script_epochs else one.cause
+
+    def _doubts(self, results: list[Result]) -> list[Doubt]:
+        doubts = [one for one in results if isinstance(one, Doubt)]
+        deliveries = self._script.deliveries if self._script else None
+        if self._seen.setup.workload.script and not (deliveries and deliveries.has_shown_epochs):
+            reason = "what the script does to its dataset between epochs was not seen"
+            doubts.append(Doubt(Keep.NO_PERSISTENCE, reason))
+        if deliveries and deliveries.rebuilds_loader:  # so no worker lasts, whatever the setting
+            of_lifetime = [one for one in doubts if one.keep in (Keep.LIFETIME, Keep.NO_RESTARTS)]
+            doubts += [replace(one, keep=Keep.READER_KIND) for one in of_lifetime[:1]]
+        return doubts
 
     @property
     def _lacks_script_epochs(self) -> bool:
         """Whether the budget ended before a script showed what it frees after each epoch."""
         return self._is_cut_short and bool(self._seen.setup.workload.script)
 
-    def _settled(self) -> list[Cause | Skipped]:
+    def _settled(self, of_loader: list[Result]) -> list[Result]:
         seen, script = self._seen, self._script
         freed = script.growth.freed_each_epoch if script and script.growth else ()
         known = result.Explanations(
             mutation=self._samples.mutation,
-            wrong_fields=self._data.wrong_fields if self._data else frozenset(),
+            wrong_fields=self._sameness.data.wrong_fields if self._sameness else frozenset(),
             script_failure=script.failure if script else None,
             failed_after_an_epoch=seen.session_steps > (seen.epoch_batches or math.inf),
             freed_each_epoch=None if self._lacks_script_epochs else freed,
         )
-        return result.settle(self._of_loader, self._of_script, known)
+        return result.settle(of_loader, self._of_script, known)
 
     def _growth_results(self, grown: growth.LoaderGrowth) -> Results:
         may_level_off = self._is_cut_short and not self._has_followed_growth
@@ -159,20 +200,26 @@ class Rehearsal:
         return replace(peak, device_bytes=max(filter(None, on_device), default=0))
 
     def _result(self) -> result.RehearsalResult:
-        seen, results = replace(self._seen, peak=self._peak()), self._settled()
+        seen, results = replace(self._seen, peak=self._peak()), self._settled([*self._decided()])
         script, survived = self._script, self._samples.survived
         shown = (script.growth.emptied, script.growth.explained) if script and script.growth else ()
         grown = growth.LoaderGrowth(seen, *shown)
         results += self._growth_results(grown)
         peak = seen.with_sampler(seen.peak) if seen.readings else seen.peak
         results += result.check_memory(seen, peak, survived, bool(errors_in(causes_in(results))))
-        compared = self._data.samples_compared if self._data else 0
+        compared = self._sameness.data.samples_compared if self._sameness else 0
+        state = self._sameness.state if self._sameness else None
+        coverage = result.coverage(seen, compared, survived, script.report if script else None)
+        if not errors_in(causes_in(results)):
+            results += result.unmade_starts(seen, coverage, script.report if script else None)
         projected = result.host_bytes_by_epoch(grown.projection, seen.setup.job.epochs)
         return result.RehearsalResult(
             findings=causes_in(results),
             skipped_checks=[one.what for one in results if isinstance(one, Skipped)],
             peak=peak,
-            coverage=result.coverage(seen, compared, survived, script.report if script else None),
+            coverage=coverage,
+            doubts=self._doubts(results),
+            lost_cache=state.lost_cache if state else None,
             projected_host_bytes=projected if seen.readings else (),
             pool_cpu_share=seen.long_epoch.pool_cpu_share if seen.long_epoch else 0.0,
             longest=self._samples.longest,

@@ -7,10 +7,19 @@ from autotune.core.errors import OutOfTime
 from autotune.core.finding import Cause, Code, errors_in
 from autotune.core.record import Coverage
 from autotune.core.resources import HOST_MEMORY, RESOURCES, Usage
+from autotune.core.sameness import Doubt
 from autotune.core.units import format_size
 from autotune.findings.projection import Projection, over_limits
-from autotune.stages.rehearsal.epochs import Observations, Results, Skipped, causes_in, unconfirmed
+from autotune.stages.rehearsal.epochs import (
+    Observations,
+    Result,
+    Results,
+    Skipped,
+    causes_in,
+    unconfirmed,
+)
 from autotune.tune.lengths import Longest
+from autotune.wire.delivery import StateChange
 from autotune.wire.replies import Lengths, Mutation
 from autotune.wire.script_epochs import ScriptReport
 
@@ -28,6 +37,8 @@ class RehearsalResult:
     pool_cpu_share: float = 0.0
     longest: Longest | None = None  # whether or not the step survived it
     lengths: Sequence[Lengths] = ()
+    doubts: Sequence[Doubt] = ()
+    lost_cache: StateChange | None = None  # that workers fill, and lose with each epoch
 
 
 class RehearsalCutShort(OutOfTime):
@@ -61,6 +72,14 @@ def check_memory(
             yield Skipped(f"batches larger than those seen: {why}")
 
 
+def unmade_starts(seen: Observations, covered: Coverage, script: ScriptReport | None) -> Results:
+    uses = script.loaders.values() if script else ()
+    restarts = seen.settings.restarts_workers or any(one.settings.restarts_workers for one in uses)
+    made, planned = covered.epoch_starts, seen.setup.job.epochs
+    if restarts and made < planned and not (script and script.is_at_exit):
+        yield Skipped(f"starting the workers after epoch {made:,} of {planned:,} (check --full)")
+
+
 def host_bytes_by_epoch(projection: Projection, planned: int) -> tuple[tuple[int, int], ...]:
     points = range(_PROJECTED_POINTS + 1)
     epochs = sorted({1 + n * (planned - 1) // _PROJECTED_POINTS for n in points})
@@ -85,7 +104,9 @@ def coverage(
         samples_read=read,
         dataset_samples=total or (read if is_complete else None),
         share=1.0 if is_whole else total and round(read / total, 6),
-        epoch_starts=seen.epoch_starts,
+        epoch_starts=min(
+            max(seen.epoch_starts, script.epoch_starts if script else 0), seen.setup.job.epochs
+        ),
         planned_epochs=seen.setup.job.epochs,
         steps=sum(report.steps for report in reports) // ranks if workload.has_step else 0,
         samples_compared=compared,
@@ -113,8 +134,8 @@ class Explanations:
 
 
 def settle(
-    of_loader: Sequence[Cause | Skipped], of_script: Sequence[Cause | Skipped], known: Explanations
-) -> list[Cause | Skipped]:
+    of_loader: Sequence[Result], of_script: Sequence[Result], known: Explanations
+) -> list[Result]:
     """Return what to report of the results of the loader's checks and the script's own epochs."""
     # A field that changes with each read also looks random, or wrongly read.
     look_alikes = {"repeated-randomness"} if known.mutation else set()
@@ -124,7 +145,7 @@ def settle(
     for position, one in enumerate(causes_in(of_loader)):
         first.setdefault((one.code, one.index) if one.is_about_a_sample else position, one)
     causes = [one for one in first.values() if one.code not in look_alikes]
-    errors, skipped = errors_in(causes), [one for one in of_loader if isinstance(one, Skipped)]
+    errors, others = errors_in(causes), [one for one in of_loader if not isinstance(one, Cause)]
     milder = [one for one in causes if one.severity != "error"]
     if script_errors := errors_in(causes_in(of_script)):
         causes = milder  # one long epoch cannot name another loader or an epoch
@@ -136,7 +157,7 @@ def settle(
             causes = [*milder, *map(unconfirmed, errors)]
         elif all(one.code in known.freed_each_epoch for one in errors):
             causes, of_script = milder, [*of_script, _OUTGROWN]
-    return [*causes, *skipped, *of_script]
+    return [*causes, *others, *of_script]
 
 
 def ran_out(cause: Cause | None) -> bool:

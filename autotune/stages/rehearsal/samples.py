@@ -6,8 +6,8 @@ from autotune.core.answers import TrialFailed
 from autotune.core.errors import OutOfTime
 from autotune.core.finding import Cause, errors_in
 from autotune.core.resources import Usage
-from autotune.findings import habits
 from autotune.findings.circumstances import Circumstances
+from autotune.findings.deliveries import repeated_order
 from autotune.findings.odd_samples import label_findings, mutated, non_finite, odd_labels_in
 from autotune.stages.context import Context
 from autotune.stages.longest import MEMORY_CODES, longest_of, look_up, step_on
@@ -81,7 +81,7 @@ class SampleChecks:
         # A script shows by itself whether it calls set_epoch. A bare dataset has no order.
         has_own_order = workload.has_length and workload.own_settings and not workload.script
         if has_own_order and runner.run(CompareOrders()).reply:
-            yield habits.repeated_order("the loader", False, None)
+            yield repeated_order("the loader", has_set_epoch=False)
 
     def check_loss(self, has_errors: bool) -> Results:
         """Follow up on a NaN that the epochs met. Unless one sample causes it, it is a warning."""

@@ -8,15 +8,19 @@ from itertools import product
 from typing import Any
 
 from autotune.core import placeholders
-from autotune.core.answers import Answer, TrialFailed
+from autotune.core.answers import Answer, Setup, TrialFailed
 from autotune.core.errors import GuardRefused, OutOfTime, headline
 from autotune.core.finding import Cause, Origin, Stall, loader_name
 from autotune.core.resources import HOST_MEMORY, RESOURCES, SHARED_MEMORY, Usage
 from autotune.core.units import counted, format_size
 from autotune.findings import habits, held_back
+from autotune.findings.deliveries import Deliveries
+from autotune.findings.ranks import unequal_steps
 from autotune.stages.context import Context
-from autotune.stages.rehearsal.epochs import Observations, Results, Skipped
+from autotune.stages.rehearsal.epochs import Observations, Result, Results, Skipped
 from autotune.stages.rehearsal.result import ran_out
+from autotune.stages.rehearsal.sameness import SamenessCheck
+from autotune.stages.rehearsal.script_deliveries import ScriptDeliveries
 from autotune.stages.rehearsal.script_growth import ScriptGrowth
 from autotune.wire.frames import arose_in_whole_run
 from autotune.wire.heartbeat import Phase
@@ -25,7 +29,8 @@ from autotune.wire.script_epochs import RunScript, ScriptReport
 
 # Primes, so that no epoch ends on a round step number. Up to 11, so that `len(loader) // 10` is
 # not zero.
-_EPOCH_STEPS = (3, 5, 7, 11)
+_EPOCH_STEPS: tuple[int, ...] = (3, 5, 7, 11)
+_RANKS_STEPS, _MIN_EPOCHS = (*_EPOCH_STEPS, 17, 29, 47, 71, 101, 151, 251), 6
 _OTHER_BATCHES, _SURVEY_SHARE = 4, 0.15
 _LONGER = 5  # times as many batches, to find out whether an error came from the shortening
 _WHAT = "the script's validation, saving and other work between epochs"
@@ -37,32 +42,55 @@ _LENGTH_ERRORS = re.compile(
 )
 
 
+def runs_own_epochs(setup: Setup) -> bool:
+    job = setup.job
+    is_guarded = job.write_guard or "scratch" in placeholders.used(job.command)
+    return bool(setup.workload.script and (is_guarded if job.whole_run is None else job.whole_run))
+
+
+def _first_plan(context: Context, seen: Observations, max_s: float, full: bool) -> RunScript:
+    job, script, settings = seen.setup.job, seen.setup.workload.script, seen.settings
+    assert script is not None
+    batch_s = min((one.last_step_s for one in seen.reports if one.last_step_s), default=0.0)
+    epoch_s, choices = context.pace.script_epoch_s, _EPOCH_STEPS
+    if job.ranks > 1:  # use all the time for steps, since one rank may leave out a rare one
+        epoch_s, choices = max(epoch_s, max_s / 2 / max(_MIN_EPOCHS, job.epochs)), _RANKS_STEPS
+    in_time = (n for n in choices if n * batch_s * script.batches_per_step <= epoch_s)
+    per_step = max(script.batches_per_step, job.accumulation(settings.batch_size))
+    batches = per_step * max(in_time, default=choices[0])
+    plan = RunScript(
+        settings, max_s, job.epochs, batches, _OTHER_BATCHES, _SURVEY_SHARE * max_s, full
+    )
+    if not (uneven := seen.batches_by_rank):
+        return plan
+    if max(uneven) * batch_s <= max_s / 2:  # the loop may count on the real lengths
+        return replace(plan, batches=None)
+    return replace(plan, extra_batches=tuple(2 * per_step * (n > min(uneven)) for n in uneven))
+
+
 class ScriptEpochs:
-    """``data_varies`` says that the tuned loader's data changes with set_epoch."""
+    """``sameness`` is what is known of the tuned loader's workers."""
 
     def __init__(
-        self, context: Context, seen: Observations, max_s: float, full: bool, data_varies: bool
+        self,
+        context: Context,
+        seen: Observations,
+        max_s: float,
+        starting_s: float,
+        full: bool,
+        sameness: SamenessCheck | None,
     ) -> None:
-        self._context, self._seen, self._data_varies = context, seen, data_varies
-        job, script, settings = seen.setup.job, seen.setup.workload.script, seen.settings
-        assert script is not None
-        step_s = min((one.last_step_s for one in seen.reports if one.last_step_s), default=0.0)
-        step_s *= script.batches_per_step
-        in_time = (n for n in _EPOCH_STEPS if n * step_s <= context.pace.script_epoch_s)
-        per_step = max(script.batches_per_step, job.accumulation(settings.batch_size))
-        batches = per_step * max(in_time, default=_EPOCH_STEPS[0])
-        max_s = min(max_s, context.budget.left_s / 4)
-        survey_s = _SURVEY_SHARE * max_s
-        self._plan = RunScript(settings, max_s, job.epochs, batches, _OTHER_BATCHES, survey_s, full)
+        self._context, self._seen, self._sameness = context, seen, sameness
+        plan = _first_plan(context, seen, min(max_s, context.budget.left_s / 4), full)
+        self._plan = replace(plan, starting_s=starting_s)
+        self.deliveries: ScriptDeliveries | None = None
         self.peak = Usage()
         self.report: ScriptReport | None = None
         self.failure: Cause | None = None  # that ended the script
         self.growth: ScriptGrowth | None = None
 
     def run(self) -> Results:
-        job = self._seen.setup.job
-        is_guarded = job.write_guard or "scratch" in placeholders.used(job.command)
-        if not (is_guarded if job.whole_run is None else job.whole_run):
+        if not runs_own_epochs(self._seen.setup):
             yield Skipped(f"{_WHAT} (--whole-run)")
             return
         self._context.log.doing("the script's own epochs, shortened")
@@ -76,15 +104,18 @@ class ScriptEpochs:
         if not ((report := answer.script) and 0 in report.loaders):
             return
         self.report = report
+        yield from self._of_deliveries(answer, report)
         yield from self._habits(report)
         yield from self._full_queues(answer, report)
         if not answer.symptom:
             yield from map(Skipped, _not_reached(report))
         if not answer.symptom or ran_out(self.failure):
-            self.growth = ScriptGrowth(self._context, self._seen, self._plan, answer)
+            self.growth = ScriptGrowth(
+                self._context, self._seen, replace(self._plan, starting_s=0.0), answer
+            )
             yield from self.growth.run()
 
-    def _run_script(self) -> Generator[Cause | Skipped, None, Answer[Any]]:
+    def _run_script(self) -> Generator[Result, None, Answer[Any]]:
         """Return the last run. Repeat one that fails in a way that short epochs could cause."""
         earlier: Cause | None = None
         while True:
@@ -132,7 +163,14 @@ class ScriptEpochs:
         stall = cause.symptom if isinstance(cause.symptom, Stall) else None
         if stall and stall.process.phase is Phase.BETWEEN and stall.state == "spinning":
             return Skipped(f"what follows {cause.location}: the script was still computing there")
-        if (other := answer.other_loader) and other.is_unreached:
+        rows = ScriptDeliveries(Deliveries(answer.deliveries), None, self._seen.setup.job.epochs)
+        if stale := rows.explaining(cause):
+            cause = stale
+        elif cause.code == "hang" and (uneven := self._seen.batches_by_rank) and self._plan.batches:
+            cause = cause.with_remark(
+                f"Its real epoch has {min(uneven):,} batches, and another's more."
+            )
+        elif (other := answer.other_loader) and other.is_unreached:
             cause = cause.but(severity="warning", epoch=None)
             cause = cause.with_remark("The script had not yet used that loader.")
         elif cause.index is not None and not answer.loader and not cause.restart_epoch:
@@ -144,13 +182,31 @@ class ScriptEpochs:
         self.failure = cause
         return cause
 
+    def _of_deliveries(self, answer: Answer[Any], report: ScriptReport) -> Results:
+        rows, sameness = Deliveries(answer.deliveries), self._sameness
+        self.deliveries = judged = ScriptDeliveries(rows, report, self._seen.setup.job.epochs)
+        if report.is_waited_for:
+            self.failure = unequal_steps(answer.tallies, report.loaders[0].iterated_at)
+            yield from filter(None, [self.failure])
+        yield from judged.among_ranks(has_failed=bool(self.failure))
+        counter = sameness.state.epoch_counter if sameness and sameness.state else None
+        yield from rows.among_epochs(bool(sameness and sameness.data.changes_with_epoch), counter)
+        if not (self.failure and self.failure.code == "stale-epoch"):
+            yield from judged.stale_workers(self._compare)
+
+    def _compare(self) -> Deliveries:
+        self._context.log.doing("the loop changes the dataset: checking whether samples change")
+        reads_s = self._context.pace.new_workers_s
+        plan = replace(self._plan, comparing_s=reads_s, survey_s=0.0, starting_s=0.0)
+        try:
+            return Deliveries(self._context.runner.run(plan).deliveries)
+        except TrialFailed as failed:
+            return Deliveries(failed.so_far.deliveries)
+
     def _habits(self, report: ScriptReport) -> Iterator[Cause]:
         for number, use in report.loaders.items():
             if restarts := habits.loader_restarts(use, report.steps, is_tuned=not number):
                 yield restarts
-            # A stream's order is meant to change only if set_epoch changes it.
-            if use.repeats_order and (use.can_replay or (not number and self._data_varies)):
-                yield habits.repeated_order(loader_name(use), use.has_set_epoch, use.iterated_at)
 
     def _full_queues(self, answer: Answer[Any], report: ScriptReport) -> Iterator[Cause]:
         """Validation in mid-epoch meets full training queues, which a short epoch cannot fill."""

@@ -60,6 +60,8 @@ def record_fields(race: Race, pick: Settings, workload: Workload, bound: Bound) 
 
 def notes_on(race: Race, pick: Settings, workload: Workload) -> Iterator[str]:
     yield from _price_of_safety(race, pick)
+    yield from _price_of_proof(race, pick)
+    yield from _unproved_changes(race, pick)
     yield from _price_of_order(race, pick)
     if _chose_batch_size(race, workload, pick):
         yield (
@@ -113,6 +115,39 @@ def _price_of_safety(race: Race, pick: Settings) -> Iterator[str]:
     how = "measured" if race.measurements_of(own) else "are predicted to be"
     price = f"{1 - ratio:.0%} slower" if ratio < 1 - TIE else "no slower"
     yield f"Your own settings ({own}) {why}. The safe ones {how} {price}."
+
+
+def _price_of_proof(race: Race, pick: Settings) -> Iterator[str]:
+    """Offer faster settings that were left out because they could change the data."""
+    space = race.space
+    if not space.doubts:
+        return
+    free = replace(space, doubts=()).candidates()
+    alike = [one for one in free if one.batch_size == pick.batch_size]
+    believed = {
+        s: one.mean for s, one in beliefs(space.model, race.measured, [*alike, pick]).items()
+    }
+    wanted = cheapest_tie(believed, 2 * TIE)
+    gain = _estimate(race, wanted).samples_per_s / _estimate(race, pick).samples_per_s
+    if gain < _LIMITED_GAIN or not (doubt := space.doubt_about(wanted)):
+        return
+    how = "measured" if race.measurements_of(wanted) else "is predicted to be"
+    options = [f"--num-workers {wanted.num_workers}"]
+    if doubt.setting == "persistent_workers" and wanted.persistent_workers:
+        options.append("--persistent-workers")
+    yield (
+        f"Not applied: {wanted} {how} {gain:.1f} times as fast, but could change the data, since "
+        f"{doubt.reason}. If you know that it does not, pass {' '.join(options)}."
+    )
+
+
+def _unproved_changes(race: Race, pick: Settings) -> Iterator[str]:
+    space = race.space
+    for doubt in [one for one in race.doubts if not one.allows(pick, space.base)][:1]:
+        why = "to avoid a failure" if space.is_asked(space.base) else "as your options ask"
+        yield (
+            f"{doubt.setting} was changed {why}. That could change the data, since {doubt.reason}."
+        )
 
 
 def _price_of_order(race: Race, pick: Settings) -> Iterator[str]:
@@ -180,6 +215,10 @@ def avoided_findings(race: Race, reported: list[Cause], status: Status) -> Itera
             known.add(cause.code)
             tried = cause.but(tried_settings=settings, is_avoided=status == "ok")
             yield tried.but(severity="error" if is_the_cause else "warning")
+    for settings, cause in race.warned_of:
+        if cause.code not in known and status == "ok":
+            known.add(cause.code)
+            yield cause.but(tried_settings=settings, is_avoided=True, severity="warning")
 
 
 def nothing_fits(space: Space, setup: Setup) -> Cause:

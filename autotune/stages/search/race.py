@@ -1,13 +1,16 @@
 """The search's loop: ask the study for settings, run a trial, and tell it the result."""
 
 import contextlib
+from collections.abc import Iterable
 from dataclasses import replace
 
 from autotune.core import placeholders
 from autotune.core.answers import TrialFailed
 from autotune.core.finding import Cause, Origin
+from autotune.core.sameness import Doubt
 from autotune.stages.bad_samples import retry_without_workers
 from autotune.stages.context import Context
+from autotune.stages.rehearsal.sameness import known_doubts
 from autotune.stages.search.probe import Probe
 from autotune.stages.trials import Trials, Window
 from autotune.tune import estimates, threads
@@ -50,12 +53,14 @@ class Race:
             any_batch_size=probe.any_batch_size,
             frozen_knobs=frozen_knobs,
             can_spawn=probe.can_pickle,
-            keeps_workers=bool(own and context.setup.workload.samples_per_worker),
             forced_persistence=context.setup.workload.forced_persistence,
             no_workers_fails=probe.reads_need_a_worker,
         )
+        self.doubts: list[Doubt] = []  # including those that an option or a failure overrides
+        self.add_doubts(known_doubts(context.setup.workload))
         self.trials = Trials(context, probe.model.samples.count, probe.warms_whole)
         self.avoided: list[tuple[Settings, Cause]] = []
+        self.warned_of: list[tuple[Settings, Cause]] = []  # settings that were then given up
         self.oversubscription: Cause | None = None
         self._tried_thread_caps = False
         self._as_timed: list[Measurement] = []
@@ -129,6 +134,10 @@ class Race:
             raise TrialFailed(cause)
         self._absorb(trial := Trial(settings, cause=cause))
         self._study.tell(trial)
+
+    def add_doubts(self, doubts: Iterable[Doubt]) -> None:
+        self.doubts += [one for one in doubts if one not in self.doubts]
+        self.space = self.space.with_doubts(self.doubts)
 
     def adopt_sizes(self, probe: Probe) -> None:
         """Go on with the batch sizes of a probe that has been repeated on longer samples."""

@@ -17,8 +17,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from autotune.inside import batches
 from autotune.inside.hooks.ledger import LedgerRow
-from autotune.inside.loader import samplers as order
+from autotune.inside.hooks.settings import TorchLoader
 from autotune.inside.script.own_epochs.iteration import Iteration
+from autotune.inside.script.own_epochs.ledger_rows import RehearsedDeliveries
 from autotune.wire.frames import frames_of, is_users_file, running_frames, user_location
 from autotune.wire.script_epochs import Kept
 
@@ -26,7 +27,6 @@ _MAX_TENSORS = 256  # of one batch
 _MAX_OBJECTS_SEARCHED = 200_000
 _NEVER_HOLDS = (ModuleType, FunctionType, type, str, bytes, int, float)
 _MAX_SPREAD_BATCHES = 20_000
-_COMPARED_ITERATIONS, _COMPARED_BATCHES = 4, 8
 _FEW_KEPT = 2  # batches, as a loop and its prefetcher hold
 
 
@@ -124,9 +124,8 @@ def _line_that_fills(name: str, files: list[str]) -> str | None:
 class LoaderHistory:
     """Adds to the loader's row in the ledger what a real run cannot afford to look at."""
 
-    def __init__(self, row: LedgerRow) -> None:
-        self.row, self._kept = row, BatchReferences()
-        self._first_batches: list[list[Any]] = []  # by iteration: indices, or hashes for a stream
+    def __init__(self, row: LedgerRow, deliveries: RehearsedDeliveries) -> None:
+        self.row, self.deliveries, self._kept = row, deliveries, BatchReferences()
         self._replayed: list[Any] | None = None
         self._last_delivered: int | None = None
         self.is_read_ahead = False
@@ -137,12 +136,12 @@ class LoaderHistory:
         self.row.update(passes=use.passes + 1, lone_passes=use.lone_passes + is_lone)
         self.row.update(iterated_at=user_location(frames_of(sys._getframe())))
         self._last_delivered = 0
-        if len(self._first_batches) <= _COMPARED_ITERATIONS:
-            self._first_batches.append([])
 
-    def choose(self, sampler: Any, limit: int | None, replays: bool) -> Iterator[Any]:
+    def choose(
+        self, sampler: Any, loader: TorchLoader, limit: int | None, replays: bool
+    ) -> Iterator[Any]:
         """Training takes its sampler's first batches. Other loaders get the same ones each time."""
-        trains = self.row.use.trains
+        trains, sampler = self.row.use.trains, self.deliveries.drawing(loader, sampler)
         if limit is None or (trains and not replays):
             return islice(sampler, limit)
         if self._replayed is None:
@@ -160,24 +159,10 @@ class LoaderHistory:
             row.update(is_read_whole=True)
         self._kept.add(batch)
         self._last_delivered = running.delivered
-        if use.trains and running.delivered <= _COMPARED_BATCHES:
-            self._compare_order(running, batch, indices)
+        self.deliveries.add(running, batch, indices)
         if running.delivered == use.cut_to and not use.kept_in_pass.delivered:
             row.update(kept_in_pass=(kept := self._kept.now()))
             self._look_for_holder(kept.batches)
-
-    def _compare_order(self, running: Iteration, batch: Any, indices: list[Any]) -> None:
-        if len(self._first_batches) > _COMPARED_ITERATIONS:
-            return
-        loader, starts = running.loader, self._first_batches
-        if self.row.use.can_replay:
-            starts[-1].append(indices)
-            repeats = order.repeats_shuffle(loader, [one for one in starts if one])
-            self.row.update(repeats_order=repeats, has_set_epoch=order.has_set_epoch(loader))
-        elif running.delivered == 1 and hasattr(loader.dataset, "set_epoch"):
-            starts[-1].append(batches.fingerprint(batch))
-            repeats = len(starts) > 1 and all(one == starts[0] for one in starts)
-            self.row.update(repeats_order=repeats, has_set_epoch=True)
 
     def end_epoch(self) -> None:
         kept = self._kept.now()

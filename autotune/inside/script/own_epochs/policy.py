@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from torch import distributed
 from torch.utils.data import DataLoader
 
 from autotune.core.errors import exhausted_resource
 from autotune.inside.driver.culprits import LossWatch, long_sample
 from autotune.inside.hooks.follower import follower
 from autotune.inside.hooks.ledger import LedgerRow, LoaderState, Step
-from autotune.inside.hooks.other_work import announce_trainer
+from autotune.inside.hooks.other_work import announce_trainer, is_distributed
 from autotune.inside.hooks.settings import (
     Iterate,
     TorchLoader,
@@ -23,18 +24,22 @@ from autotune.inside.hooks.settings import (
 )
 from autotune.inside.hooks.workers import HeartbeatPool, deaths
 from autotune.inside.link import Link
+from autotune.inside.loader.base import END
 from autotune.inside.loader.samplers import keep_generators_open, repeated_batches
 from autotune.inside.script.own_epochs.history import LoaderHistory
 from autotune.inside.script.own_epochs.iteration import Iteration, has_sampler, samples_in
+from autotune.inside.script.own_epochs.ledger_rows import RehearsedDeliveries
 from autotune.inside.script.own_epochs.progress import WARMING_STEPS, EpochCounter, ScriptProgress
+from autotune.inside.script.own_epochs.restarts import Restarts
 from autotune.inside.script.policy import ScriptPolicy, has_training_begun, hasten, stop_uploads
 from autotune.wire.applying import Sought
 from autotune.wire.frames import describe
-from autotune.wire.heartbeat import Phase
+from autotune.wire.heartbeat import HeartbeatFile, Phase
 from autotune.wire.messages import Launch
 from autotune.wire.replies import RankError
 
 _TUNED = 0  # its number in the ledger
+_OTHER_RANKS_S = 3.0  # to end as well
 _WORTH_SHORTENING = 1.5  # times the batches that it would get
 
 
@@ -48,6 +53,7 @@ class OwnEpochs(ScriptPolicy):
         self.sought = Sought(self._facts.mark)
         self._read_datasets: set[int] = set()
         self._histories: dict[int, LoaderHistory] = {}  # by number
+        self._restarts = Restarts()
         self._tuned_left: float = 0  # batches, in its current iteration
         self._last_batch: tuple[Any, list[Any]] = (None, [])  # its dataset and indices
 
@@ -85,6 +91,8 @@ class OwnEpochs(ScriptPolicy):
             return None
         if not trains and plan.reads_others_whole and not row.use.is_read_whole:
             return None
+        if limit and trains and plan.extra_batches:
+            limit += plan.extra_batches[distributed.get_rank() if is_distributed() else 0]
         if plan.stretched:
             number, batches = plan.stretched
             limit = batches if number == row.number or (trains and number == _TUNED) else limit
@@ -120,8 +128,11 @@ class OwnEpochs(ScriptPolicy):
         running = Iteration(self._next, loader, state, self._pool)
         running.limit, running.planned_batches = limit, limit or length or math.inf
         cut = None if state.is_tuned and self._facts.never_ends else limit
-        running.start(own, partial(history.choose, limit=cut, replays=self._plan.replays))
+        choose = partial(history.choose, loader=loader, limit=cut, replays=self._plan.replays)
+        running.start(own, choose)
         history.begin_iteration()
+        history.deliveries.begin(running, self._progress.epoch)
+        self._restarts.add(own, running)
         return running
 
     def _leave_to_script(self) -> None:
@@ -132,7 +143,10 @@ class OwnEpochs(ScriptPolicy):
         row = follower.ledger.row(state)
         if row.number not in self._histories:
             row.describe(loader, trains)
-            self._histories[row.number] = LoaderHistory(row)
+            deliveries = RehearsedDeliveries(
+                row, self.connect(), self.parallel, self._plan.comparing_s
+            )
+            self._histories[row.number] = LoaderHistory(row, deliveries)
             self._progress.note_report()
         return self._histories[row.number]
 
@@ -162,6 +176,8 @@ class OwnEpochs(ScriptPolicy):
 
     def _next(self, running: Iteration) -> Any:
         row = running.row
+        if row.is_tuned and (skipped := self.batch_to_skip()) is not END:
+            return skipped
         if row.is_tuned and self._has_stepped:
             self._stop_if_over()
         with follower.looking_away():
@@ -170,10 +186,14 @@ class OwnEpochs(ScriptPolicy):
             self._tuned_left = running.planned_batches - running.delivered if item else 0
         self._leave_to_script()
         if item is None:
+            self._histories[row.number].deliveries.end(running.loader, is_complete=True)
             row.update(is_read_whole=row.use.is_read_whole or not row.use.cut_to)
             self.connect().heartbeats.instructions.loader = _TUNED
             raise StopIteration
-        self._histories[row.number].add(running, *item)
+        with follower.looking_away():
+            self._histories[row.number].add(running, *item)
+        if row.is_tuned:
+            self.offer_for_skipping(item[0])
         if row.use.trains:
             self._before_step(running, row, *item)
         return item[0]
@@ -218,10 +238,22 @@ class OwnEpochs(ScriptPolicy):
         if self._plan.survey_s and not progress.has_run_its_course:
             with follower.looking_away():
                 self._read_unreached()
+        if self._plan.starting_s and not progress.has_run_its_course:
+            with follower.looking_away():
+                self._start_remaining_epochs()
         if self.job.nnodes == 1:
             self.end(progress.report())
         progress.reports = False  # go on, since the other nodes may need a step more to finish
         self.connect().send(progress.report())
+
+    def _start_remaining_epochs(self) -> None:
+        progress, told = self._progress, self.connect().heartbeats.instructions
+        progress.note_report()
+        epochs = range(progress.epoch + 1, self._plan.max_epochs + 1)
+        for epoch in self._restarts.in_time(epochs, self._plan.starting_s):
+            told.epoch = epoch
+            self._restarts.start_each(partial(Iteration, self._next, pool=self._pool))
+            progress.epoch_starts = epoch
 
     def _read_unreached(self) -> None:
         """Read each dataset that the script holds a loader for, and has not come to."""
@@ -242,7 +274,18 @@ class OwnEpochs(ScriptPolicy):
         if not self._progress.reports:  # wait for the rank that does
             self.connect().heartbeat.phase = Phase.IDLE
             self.connect().receive()
-        return self._progress.report(has_ended=True)
+        return self._progress.report(has_ended=True, is_waited_for=self._is_waited_for())
+
+    def _is_waited_for(self) -> bool:
+        """Whether another rank of this node has begun a step that this one will never make."""
+        own = self.connect().heartbeats
+        ranks = range(own.rank + 1, own.rank + self.ranks_on_node)
+        others = [HeartbeatFile(own.folder, rank) for rank in ranks]
+        deadline = time.monotonic() + _OTHER_RANKS_S
+        while others and time.monotonic() < deadline:
+            time.sleep(0.02)
+            others = [one for one in others if one.of(None).phase != Phase.IDLE]
+        return any(one.instructions.begun_steps > own.instructions.begun_steps for one in others)
 
     def on_error(self, error: BaseException) -> object:
         link, raised, long = self.connect(), describe(error), None

@@ -38,6 +38,10 @@ class EpochCounter:
         self._variable: tuple[CodeType, str, int] | None = None  # and its first value
         self._has_looked = False
 
+    @property
+    def has_variable(self) -> bool:
+        return self._variable is not None
+
     def on_iteration(self) -> None:
         if self._variable:
             self._read()
@@ -94,6 +98,11 @@ class ScriptProgress:
         self._disk, self._spare_bytes = _disk_for_writes(link.heartbeats.folder)
         self._free_bytes = shutil.disk_usage(self._disk).free
         self._lacks_disk = False
+        self.epoch_starts = 0  # if more were made than the script came to
+
+    @property
+    def epoch(self) -> int:
+        return self._counter.epoch
 
     def begin_iteration(self) -> None:
         self._counter.on_iteration()
@@ -145,7 +154,7 @@ class ScriptProgress:
                 held = (device.pinned_bytes(), device.live_bytes()) if device else (0, 0)
                 self._link.pause(Pause(0, *held, is_alone=True, epochs_ended=epochs_ended))
 
-    def report(self, has_ended: bool = False) -> ScriptReport:
+    def report(self, has_ended: bool = False, is_waited_for: bool = False) -> ScriptReport:
         """``has_ended`` says that the script has, by itself."""
         epochs, steps = self._epochs_ended, self._steps_in_ended
         if has_ended:
@@ -156,6 +165,10 @@ class ScriptProgress:
             steps=self.steps,
             epoch_steps=steps / max(1, epochs),
             has_ended=has_ended or self.has_run_its_course,
+            is_at_exit=has_ended,
+            is_waited_for=is_waited_for,
+            counts_epochs=self._counter.has_variable,
+            epoch_starts=max(self.epoch_starts, self.epoch),
             lacked_disk=self._lacks_disk,
             device_bytes=self._device.peak_bytes() if self._device else None,
         )

@@ -1,0 +1,102 @@
+"""The rows of the delivery ledger, and the comparisons that a rehearsal and a real run share."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from autotune.core.finding import Cause, loader_name
+from autotune.findings import ranks
+from autotune.findings.source_lines import line_that_changes
+from autotune.findings.state_changes import used_up
+from autotune.wire.delivery import Delivery, StateChange, is_one_mixed_order
+
+
+class Deliveries:
+    """Keeps the last note of each row, and whatever only an earlier one had."""
+
+    def __init__(self, notes: Iterable[Delivery] = ()) -> None:
+        self._rows: dict[tuple[int, int, int], Delivery] = {}
+        for note in notes:
+            self.add(note)
+
+    def add(self, note: Delivery) -> None:
+        key = (note.loader, note.iteration, note.rank)
+        earlier = self._rows.get(key, note)
+        self._rows[key] = replace(note, draws=note.draws or earlier.draws)
+
+    @property
+    def rows(self) -> list[Delivery]:
+        return [row for _, row in sorted(self._rows.items())]
+
+    def by_loader(self) -> list[list[Delivery]]:
+        """Return the rows of each loader of each rank, in the order of its iterations."""
+        found = defaultdict(list)
+        for row in self.rows:
+            found[row.rank, row.loader].append(row)
+        return list(found.values())
+
+    def by_iteration(self, trains: bool) -> list[list[Delivery]]:
+        """Return the ranks' rows of each iteration of each loader."""
+        found: dict[object, dict[int, Delivery]] = defaultdict(dict)
+        for row in self.rows:
+            if row.use.trains == trains:
+                found[row.use.location, row.iteration].setdefault(row.rank, row)
+        return [[row for _, row in sorted(rows.items())] for rows in found.values()]
+
+    def among_ranks(self) -> Iterator[Cause]:
+        training = [rows for rows in self.by_iteration(trains=True) if len(rows) > 1]
+        if shared := next(filter(None, map(ranks.shared_samples, training)), None):
+            yield shared
+        leaks = (
+            ranks.leak_into_validation(rows, validation)
+            for rows in training[:1]
+            for validation in self.by_iteration(trains=False)
+        )
+        if leak := next(filter(None, leaks), None):
+            yield leak
+
+    def among_epochs(
+        self, is_shuffled: bool = False, counter: StateChange | None = None
+    ) -> Iterator[Cause]:
+        """``is_shuffled`` and ``counter`` are what else is known of the tuned loader."""
+        for rows in self.by_loader():
+            first = rows[0]
+            if first.rank != min(row.rank for row in self._rows.values()):
+                continue
+            is_tuned = not first.loader
+            if _repeats_order(rows) and (
+                first.is_shuffled or (is_tuned and (is_shuffled or counter))
+            ):
+                cause = repeated_order(
+                    loader_name(first.use), first.has_set_epoch, counter if is_tuned else None
+                )
+                yield cause.but(location=cause.location or first.use.iterated_at)
+            empty = next((row for row in rows[1:] if row.is_complete and not row.batches), None)
+            if empty and first.batches:
+                yield used_up(first.use.location, empty.epoch)
+
+
+def _repeats_order(rows: Sequence[Delivery]) -> bool:
+    begun = [row for row in rows if row.first_batches]
+    if len(begun) < 2:
+        return False
+    if begun[0].use.can_replay:
+        return is_one_mixed_order([row.first_indices for row in begun if row.first_indices])
+    return all(ranks.have_same_batches(begun[0], row) for row in begun[1:])
+
+
+def repeated_order(name: str, has_set_epoch: bool, counter: StateChange | None = None) -> Cause:
+    what = f"Every epoch of {name} has the same order, though it is meant to shuffle."
+    advice = "Do not give the shuffle the same seed each time: add the epoch to it."
+    if has_set_epoch:
+        advice = "Call set_epoch(epoch) on the sampler, or on a stream, before each epoch's loop."
+    cause = Cause("repeated-order", what, advice, severity="warning", epoch=2)
+    if not counter:
+        return cause
+    return cause.but(
+        what=f"Every epoch of {name} has the same order. It depends on `{counter.path}`, which "
+        "each worker counts in its own copy, and which is lost when the epoch ends.",
+        advice="Set persistent_workers: true, or set it from the loop before each epoch. Keep one "
+        "seed for all workers if they shuffle before they take their shares.",
+        location=line_that_changes(counter, by_reading=True),
+    )

@@ -1,0 +1,155 @@
+"""Whether workers share out a stream that is too long to read whole."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+
+from autotune.core.finding import Cause
+from autotune.core.sameness import Doubt, Keep
+from autotune.stages.rehearsal.data import SHARDING_REMEDY, SHUFFLING_REMEDY
+from autotune.stages.rehearsal.epochs import Results, Skipped
+from autotune.stages.rehearsal.worker_state import NewWorkers
+from autotune.wire.delivery import Hashes, WorkerRead, WorkerRole
+
+FIRST_READS = 256
+_MANY_READS, _MIN_SAMPLES, _MIN_COMMON = 4096, 8, 3
+_MOSTLY_DISTINCT = 0.9
+_FIRST_COUNT, _MORE, _FEWER, _MAX_COUNT, _MAX_ROUNDS = 256, 64, 8, 1 << 20, 5
+_MUCH_SLOWER = 8  # times, as a stream is that reads and discards the other workers' samples
+_SLACK = 2  # samples: the first of each read has another seed, and is left out
+_Verdict = Literal["fixed", "random", "unknown"]
+
+
+def _columns(samples: Sequence[Hashes]) -> dict[str, list[int | None]]:
+    fields = [name for name in (samples[0] if samples else ()) if not name.endswith(".shape")]
+    return {name: [one.get(name) for one in samples] for name in fields}
+
+
+def overlap(left: WorkerRead, right: WorkerRead) -> bool:
+    """Whether two workers have yielded the same samples, by any field that tells samples apart."""
+    ours, theirs = _columns(left.samples[1:]), _columns(right.samples[1:])
+    whole = [{tuple(one.items()) for one in read.samples[1:]} for read in (left, right)]
+    if left.samples[1:] and whole[0] == whole[1] and len(whole[0]) > 1:
+        return True
+    for name, values in ours.items():
+        common = len(set(values) & set(theirs.get(name, ())))
+        tells_apart = len(set(values)) >= max(_MIN_SAMPLES, _MOSTLY_DISTINCT * len(values))
+        if tells_apart and common >= _MIN_COMMON:
+            return True
+    return False
+
+
+def _may_be_one_share(left: WorkerRead, right: WorkerRead) -> bool:
+    """If augmentation hides all else, the labels of a whole share are still the same."""
+    ours, theirs = _columns(left.samples), _columns(right.samples)
+    unmatched = (Counter(ours[name]) - Counter(theirs.get(name, ())) for name in ours)
+    return any(one.total() <= _SLACK for one in unmatched)
+
+
+class ShareCheck:
+    """``first`` and ``second`` are workers 0 and 1, with equal seeds.
+
+    The shares are proved if they follow the workers' ids and their number, and not their seeds.
+    """
+
+    def __init__(
+        self,
+        workers: NewWorkers,
+        role: WorkerRole,
+        first: WorkerRead | None,
+        second: WorkerRead | None,
+    ) -> None:
+        self._workers, self._role, self._first, self._second = workers, role, first, second
+        self._workload, self._count = workers.context.setup.workload, workers.settings.num_workers
+
+    def run(self, follows_up: bool) -> Results:
+        first, second = self._first, self._second
+        if self._workload.resamples or (
+            first and first.code.is_endless and not first.asks_num_workers
+        ):
+            return  # each draws for itself, for as long as it is asked
+        if not (first and second):
+            yield from _unproved("a new worker could not read the stream")
+        elif not (first.asks_num_workers or second.asks_num_workers):
+            yield from self._unsplit(first, is_same=overlap(first, second))
+        elif overlap(first, second) and not first.code.is_endless:
+            if not self._shrinks_with_more_workers():
+                yield from _unproved("with equal seeds, workers yield the same samples")
+        elif follows_up and not first.code.is_endless:
+            yield from self._by_seed(first)
+
+    def _unsplit(self, first: WorkerRead, is_same: bool) -> Results:
+        reason = "the stream never asks how many workers there are"
+        is_declared = bool(self._workload.length or self._workload.batches)
+        if not (is_same and self._count > 1 and (is_declared or first.code.is_endless is False)):
+            yield from _unproved(reason)
+            return
+        cause = Cause(
+            "wrong-data",
+            f"The stream does not split itself: each of the {self._count} workers goes through all "
+            f"of it, so an epoch holds every sample {self._count} times.",
+            SHARDING_REMEDY,
+            severity="error" if is_declared else "warning",
+            location=first.code.location,
+        )
+        yield cause
+        yield Doubt(Keep.READER_COUNT, reason, cause)
+
+    def _shrinks_with_more_workers(self) -> bool:
+        """Workers may rightly draw their samples at random, if each draws only its part of them."""
+        for count in (_FIRST_COUNT, _FIRST_COUNT * _MORE, _MAX_COUNT):
+            (read,) = self._workers.read([WorkerRole(0, count)], FIRST_READS)
+            if not read or read.has_ended or self._is_slower(read):
+                return bool(read and read.has_ended)
+        return False
+
+    def _is_slower(self, read: WorkerRead) -> bool:
+        assert self._first is not None
+        return read.read_s > _MUCH_SLOWER * max(self._first.read_s, 1e-4)
+
+    def _by_seed(self, first: WorkerRead) -> Results:
+        """If each worker shuffles with its own seed before it takes its share, they overlap."""
+        if not first.draws_as_it_opens:
+            return
+        verdict = self._share_under_two_seeds(first)
+        if verdict == "random" and not first.code.has_own_generator and self._count > 1:
+            yield Cause(
+                "wrong-data",
+                "A worker's share of the stream depends on its random seed, so workers repeat some "
+                "samples and leave others out.",
+                SHUFFLING_REMEDY,
+                location=first.code.location,
+            )
+        elif verdict != "fixed":
+            yield from _unproved("a worker's share seems to depend on its random seed")
+
+    def _share_under_two_seeds(self, first: WorkerRead) -> _Verdict:
+        """Pretend to have so many workers that one share is short enough to read twice."""
+        other, control = self._workers.read(
+            [WorkerRole(0, self._role.num_workers, 1), self._role], FIRST_READS
+        )
+        # Where the same seed does not give the same samples either, there is no way to tell.
+        if not (other and control) or overlap(first, other) or not overlap(first, control):
+            return "fixed"
+        count, max_s, too_many = _FIRST_COUNT, None, _MAX_COUNT + 1
+        for _ in range(_MAX_ROUNDS):
+            roles = [WorkerRole(0, count, seed) for seed in (0, 1)]
+            left, right = self._workers.read(roles, _MANY_READS, max_s)
+            if not (left and right) or (left.has_ended and len(left.samples) <= _MIN_SAMPLES):
+                count, too_many = max(self._role.num_workers, count // _FEWER), count
+            elif overlap(left, right):
+                return "fixed"
+            elif left.has_ended and right.has_ended:
+                return "fixed" if _may_be_one_share(left, right) else "random"
+            elif count * _MORE < too_many and not self._is_slower(left):
+                count *= _MORE
+            elif max_s:
+                break
+            else:
+                max_s = self._workers.context.pace.one_share_s
+        return "unknown"
+
+
+def _unproved(reason: str) -> Results:
+    yield Skipped(f"whether workers share out the stream: {reason} (check --full)")
+    yield Doubt(Keep.READER_COUNT, reason)
