@@ -50,7 +50,9 @@ def stale_workers(changes: Sequence[StateChange], row: Delivery) -> Cause:
     return _of_loop(what, f"Set persistent_workers: false, or {_SHARED_REMEDY}.", changes, row)
 
 
-def late_workers(changes: Sequence[StateChange], row: Delivery, restart: bool) -> Cause:
+def late_workers(
+    changes: Sequence[StateChange], row: Delivery, restart: bool, has_one_epoch: bool
+) -> Cause:
     """The loop has changed it while the workers were reading."""
     outcome = "takes effect only in the next epoch" if restart else "never takes effect"
     what = (
@@ -58,8 +60,9 @@ def late_workers(changes: Sequence[StateChange], row: Delivery, restart: bool) -
         f"{loader_name(row.use)} each have their own copy, so the change {outcome}."
     )
     cause = _of_loop(what, f"Use no workers, or {_SHARED_REMEDY}.", changes, row)
-    origin = Origin.TRAINER if row.loader else Origin.SENDING
-    return cause.but(severity="warning" if restart else "error", origin=origin)
+    if has_one_epoch and not row.loader:  # so restarting the workers would not help
+        cause = cause.but(origin=Origin.SENDING)
+    return cause.but(severity="warning" if restart else "error")
 
 
 def _of_loop(what: str, advice: str, changes: Sequence[StateChange], row: Delivery) -> Cause:

@@ -87,7 +87,7 @@ class Observed:
     """What one process did over ``span_s``, by its snapshots."""
 
     def __init__(self, snapshots: Sequence[Snapshot], span_s: float) -> None:
-        first, now, with_stacks = snapshots[], None, snapshots[-1], [s for s in snapshots if s.frames]
+        first, now, with_stacks = snapshots[0], snapshots[-1], [s for s in snapshots if s.frames]
         self.last = with_stacks[-1] if with_stacks else now
         self.span_s, self.dead_workers = span_s, now.dead_workers
         cpu_s, reads = now.cpu_s - first.cpu_s, [one.fetching for one in with_stacks]
@@ -137,7 +137,7 @@ def _causes(ranks: Sequence[Rank], when: Circumstances) -> list[Cause]:
     stalls = _stalls(ranks)
     culprits = [one for one in stalls if len(ranks) == 1 or not is_bystander(one)]
     if stalls and not (deaths or culprits):
-        return [ranks_wait(stalls, [0] * len(stalls), when)]
+        return [ranks_wait(stalls, [], None, when)]
     symptoms: list[Symptom] = [*deaths, *culprits]
     return [diagnose(Answer([], symptom=one), when) for one in symptoms]
 

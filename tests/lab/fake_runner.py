@@ -20,6 +20,7 @@ from autotune.stages.check import Gate, check_settings
 from autotune.stages.context import Budget, Context, Log
 from autotune.stages.profile import profile
 from autotune.wire import requests
+from autotune.wire.delivery import How, ReadInNewWorkers, StateChange, TrySetEpoch, WorkerRead
 from autotune.wire.frames import Raised
 from autotune.wire.heartbeat import Mode, Phase, ProcessState
 from autotune.wire.loading import LoadingProfile, PlaceCost, ProfileLoading, SampleTraits, Work
@@ -190,6 +191,12 @@ class FakeRunner:
                     for n, (index, seeded) in enumerate(reads)
                 ]
                 return Answer([prints])
+            case ReadInNewWorkers(_, roles):
+                self._open = None
+                return Answer([[self._read_as(role) for role in roles]])
+            case TrySetEpoch():
+                change = StateChange("dataset.epoch", How.NUMBER, is_read_by_user=True)
+                return Answer([(change,) * world.uses_set_epoch])
             case requests.FindMutation():
                 return Answer([Mutation(7, "sample[1] changes", None) if world.mutates else None])
             case requests.CompareOrders():
@@ -406,6 +413,12 @@ class FakeRunner:
     def _fields(self, sample, epoch):
         return {"[0]": hash((sample, epoch * self.world.uses_set_epoch))}
 
+    def _read_as(self, role):
+        is_split = self.world.shards and not self.world.is_unsharded
+        share = range(role.id, 10**9, role.num_workers) if is_split else range(10**9)
+        samples = tuple(self._fields(sample, 1) for sample in share[:32])
+        return WorkerRead(samples, {}, asks_num_workers=bool(is_split))
+
     def _fingerprints(self, request):
         """Every worker reads 32 samples as they come, and then 32 of its own under a seed."""
         world, workers = self.world, max(1, request.settings.num_workers)
@@ -448,11 +461,13 @@ def out_of_device_memory():
     return RankError(0, Raised("torch.OutOfMemoryError: CUDA out of memory", ()), Phase.STEPPING)
 
 
-def context_for(world, before=lambda request: None, tell=lambda text: None, **options):
+def context_for(
+    world, before=lambda request: None, tell=lambda text: None, runner=FakeRunner, **options
+):
     sizes = world.fixed_batch or f"{BATCH_SIZES[0]}..{BATCH_SIZES[-1]}"
     sizes = None if world.own_settings else sizes
     job = Job(target="simulated:world", model="simulated:model", batch_size=sizes)
-    runner = FakeRunner(world, job.with_options(options), before)
+    runner = runner(world, job.with_options(options), before)
     budget = Budget(runner.job.budget, clock=lambda: runner.now_s)
     runner.on_poll = budget.tick
     listener = Listener()

@@ -33,7 +33,7 @@ def own_epochs(script, earlier=()):
     workload = replace(context.setup.workload, script=ScriptFacts("t.py:1", MARK, "", "cpu", 1))
     seen = Observations(replace(context.setup, workloads=(workload,)), SETTINGS, Horizon(100))
     context.runner.run = lambda plan: plans.append(plan) or script(plan)
-    check = ScriptEpochs(context, seen, 10, full=False, data_varies=False)
+    check = ScriptEpochs(context, seen, 10, 0, full=False, sameness=None)
     with contextlib.suppress(OutOfTime):
         results += check.run()
     freed = check.growth.freed_each_epoch if check.growth else ()

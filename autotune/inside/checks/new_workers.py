@@ -49,7 +49,7 @@ def read_in_new_workers(
 ) -> list[WorkerRead | None]:
     """``keys`` are the indices of a map-style dataset. No more workers run than the settings'."""
     at_once, found = max(1, request.settings.num_workers), list[WorkerRead | None]()
-    reader = _Reader(roots_of(loader), loader.batch_sampler is not None, keys, request)
+    reader = RoleReader(roots_of(loader), loader.batch_sampler is not None, keys, request)
     phase, heartbeat.phase = heartbeat.phase, Phase.SYNCING  # torch's timeout stands in for ours
     for first in range(0, len(request.roles), at_once):
         roles = request.roles[first : first + at_once]
@@ -93,7 +93,7 @@ class _PosedInfo:
 
 
 @dataclass
-class _Reader:
+class RoleReader:
     """A dataset whose keys are roles."""
 
     roots: dict[str, Any]

@@ -42,6 +42,7 @@ class Place(NamedTuple):
     name: str  # the last attribute or key on the way
     owner: Any = None  # on which it can be set by that name
     is_users: bool = False  # a global or a closure of the user's own function
+    is_in_a_library: bool = False  # in one of its objects, so a like name of the user's is chance
 
 
 class Part(NamedTuple):
@@ -49,6 +50,7 @@ class Part(NamedTuple):
     parent: str
     name: str
     is_users: bool
+    is_in_a_library: bool
     kind: type
 
     def differs_from(self, other: "Part") -> bool:
@@ -88,7 +90,8 @@ class State:
     def _change(self, path: str, how: How, before: "State") -> StateChange:
         old, new = before.parts.get(path), self.parts.get(path)
         part = new or before.parts[path]
-        is_read = part.is_users or part.name in self.users_names | before.users_names
+        is_named = part.name in self.users_names | before.users_names
+        is_read = part.is_users or (is_named and not part.is_in_a_library)
         size_before, size_after = (one.digest.size if one else 0 for one in (old, new))
         callers = (frame.f_code.co_filename for frame in running_frames())
         files = tuple(dict.fromkeys([*filter(is_users_file, callers), *sorted(self.files)]))
@@ -103,9 +106,9 @@ class State:
 
     def saved_position(self) -> str | None:
         """Return a part by which a stream goes on from a checkpoint."""
-        for path, (digest, _, name, _, _) in self.parts.items():
-            is_set = digest.size > 0 and digest.sort in (Sort.NUMBER, Sort.COLLECTION)
-            if is_set and _RESUMING.search(name):
+        for path, part in self.parts.items():
+            is_set = part.digest.size > 0 and part.digest.sort in (Sort.NUMBER, Sort.COLLECTION)
+            if is_set and _RESUMING.search(part.name):
                 return path
         return None
 
@@ -197,7 +200,9 @@ class Walk:
     def _visit(self, place: Place, value: Any) -> None:
         if digest := self._digest(place, value):
             self.places[place.path] = place
-            part = Part(digest, place.parent, place.name, place.is_users, type(value))
+            part = Part(
+                digest, place.parent, place.name, place.is_users, place.is_in_a_library, type(value)
+            )
             self.state.parts.setdefault(place.path, part)
 
     def _digest(self, place: Place, value: Any) -> Digest | None:
@@ -259,8 +264,10 @@ class Walk:
         is_standard = package in sys.stdlib_module_names and not _is_users_class(kind)
         if is_standard and package not in _PLAIN_HOLDERS:
             return digests.of_opaque(value)
+        is_foreign = not (is_standard or _is_users_class(kind))
         for name, item in attributes.items():
-            self._offer(Place(f"{place.path}.{name}", place.path, name, value), item)
+            inner = Place(f"{place.path}.{name}", place.path, name, value)
+            self._offer(inner._replace(is_in_a_library=is_foreign), item)
         self._enter_class(kind)
         is_native = not (attributes or kind.__dictoffset__)
         return (

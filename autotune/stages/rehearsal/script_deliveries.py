@@ -73,7 +73,7 @@ class ScriptDeliveries:
         if is_for_next_epoch and not self._has_one_epoch:
             yield state_changes.stale_workers(changes, row)
         else:
-            yield state_changes.late_workers(changes, row, restart)
+            yield state_changes.late_workers(changes, row, restart, self._has_one_epoch)
 
     def explaining(self, failure: Cause) -> Cause | None:
         """Return stale workers as the cause of a sample's error, as when the dataset has grown."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 from autotune.core.finding import Cause
@@ -13,7 +14,8 @@ from autotune.wire.delivery import Hashes, WorkerRead, WorkerRole
 
 FIRST_READS = 256
 _MANY_READS, _MIN_SAMPLES, _MIN_COMMON = 4096, 8, 3
-_MOSTLY_DISTINCT = 0.9
+_MOSTLY_DISTINCT, _MOST = 0.9, 0.5
+_SEEDS = range(4)  # two may pick the same shard by chance
 _FIRST_COUNT, _MORE, _FEWER, _MAX_COUNT, _MAX_ROUNDS = 256, 64, 8, 1 << 20, 5
 _MUCH_SLOWER = 8  # times, as a stream is that reads and discards the other workers' samples
 _SLACK = 2  # samples: the first of each read has another seed, and is left out
@@ -25,7 +27,7 @@ def _columns(samples: Sequence[Hashes]) -> dict[str, list[int | None]]:
     return {name: [one.get(name) for one in samples] for name in fields}
 
 
-def overlap(left: WorkerRead, right: WorkerRead) -> bool:
+def overlap(left: WorkerRead, right: WorkerRead, share: float = 0.0) -> bool:
     """Whether two workers have yielded the same samples, by any field that tells samples apart."""
     ours, theirs = _columns(left.samples[1:]), _columns(right.samples[1:])
     whole = [{tuple(one.items()) for one in read.samples[1:]} for read in (left, right)]
@@ -34,7 +36,7 @@ def overlap(left: WorkerRead, right: WorkerRead) -> bool:
     for name, values in ours.items():
         common = len(set(values) & set(theirs.get(name, ())))
         tells_apart = len(set(values)) >= max(_MIN_SAMPLES, _MOSTLY_DISTINCT * len(values))
-        if tells_apart and common >= _MIN_COMMON:
+        if tells_apart and common >= max(_MIN_COMMON, share * min(len(values), len(right.samples))):
             return True
     return False
 
@@ -111,8 +113,8 @@ class ShareCheck:
         """If each worker shuffles with its own seed before it takes its share, they overlap."""
         if not first.draws_as_it_opens:
             return
-        verdict = self._share_under_two_seeds(first)
-        if verdict == "random" and not first.code.has_own_generator and self._count > 1:
+        verdict = self._under_other_seeds(first)
+        if verdict == "random" and self._count > 1:
             yield Cause(
                 "wrong-data",
                 "A worker's share of the stream depends on its random seed, so workers repeat some "
@@ -123,31 +125,43 @@ class ShareCheck:
         elif verdict != "fixed":
             yield from _unproved("a worker's share seems to depend on its random seed")
 
-    def _share_under_two_seeds(self, first: WorkerRead) -> _Verdict:
-        """Pretend to have so many workers that one share is short enough to read twice."""
-        other, control = self._workers.read(
-            [WorkerRole(0, self._role.num_workers, 1), self._role], FIRST_READS
-        )
+    def _under_other_seeds(self, first: WorkerRead) -> _Verdict:
+        roles = [replace(self._role, seed=seed) for seed in _SEEDS]
+        control, *others = self._workers.read(roles, FIRST_READS)
         # Where the same seed does not give the same samples either, there is no way to tell.
-        if not (other and control) or overlap(first, other) or not overlap(first, control):
+        if not (control and overlap(first, control)):
             return "fixed"
+        if all(one and overlap(first, one, _MOST) for one in others):
+            return "fixed"
+        return self._of_one_short_share()
+
+    def _of_one_short_share(self) -> _Verdict:
+        """Pretend to have so many workers that one share is short enough to read several times."""
         count, max_s, too_many = _FIRST_COUNT, None, _MAX_COUNT + 1
         for _ in range(_MAX_ROUNDS):
-            roles = [WorkerRole(0, count, seed) for seed in (0, 1)]
-            left, right = self._workers.read(roles, _MANY_READS, max_s)
-            if not (left and right) or (left.has_ended and len(left.samples) <= _MIN_SAMPLES):
+            roles = [WorkerRole(0, count, seed) for seed in _SEEDS]
+            reads = list(filter(None, self._workers.read(roles, _MANY_READS, max_s)))
+            if len(reads) < len(roles) or any(map(_is_too_short, reads)):
                 count, too_many = max(self._role.num_workers, count // _FEWER), count
-            elif overlap(left, right):
+                continue
+            first, *others = reads
+            if not (apart := [one for one in others if not overlap(first, one)]):
                 return "fixed"
-            elif left.has_ended and right.has_ended:
-                return "fixed" if _may_be_one_share(left, right) else "random"
-            elif count * _MORE < too_many and not self._is_slower(left):
+            if all(one.has_ended for one in reads):
+                if not first.code.has_own_generator:  # which could augment in another way each time
+                    return "random"
+                return "fixed" if all(_may_be_one_share(first, one) for one in apart) else "unknown"
+            if count * _MORE < too_many and not self._is_slower(first):
                 count *= _MORE
             elif max_s:
                 break
             else:
                 max_s = self._workers.context.pace.one_share_s
         return "unknown"
+
+
+def _is_too_short(read: WorkerRead) -> bool:
+    return read.has_ended and len(read.samples) <= _MIN_SAMPLES
 
 
 def _unproved(reason: str) -> Results:

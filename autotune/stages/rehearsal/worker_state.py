@@ -77,7 +77,9 @@ class WorkerStateCheck:
     def _counters_that_matter(self, first: WorkerRead) -> list[StateChange]:
         """Give each the value that it has soon, and late in the run, and read the samples again."""
         moved = {one.path: one for one in first.changes if one.how is How.NUMBER}
-        numbers = list(({one.path: one for one in first.code.counters} | moved).values())
+        # Others may move later: at a stream's end, or when one of these reaches some value.
+        assigned = first.code.counters if moved or self._is_stream else ()
+        numbers = list(({one.path: one for one in assigned} | moved).values())
         if not (numbers and self._depends_on(first, numbers)):
             return []
         if len(numbers) == 1:

@@ -62,10 +62,10 @@ class RehearsedDeliveries:
         loader, iterator = running.loader, running.workers.iterator
         self.end(loader, is_complete=False)
         now = state_of(**roots_of(loader))
-        old = self._of_workers.get(iterator) if iterator else None
+        old = self._of_workers.get(iterator)
         self._log.begin(loader, epoch, len(running.workers.processes), has_old_workers=bool(old))
         self._is_open, self._steps_before = True, self._parallel.synced_steps
-        if iterator and not old:
+        if iterator is not None and not old:
             self._of_workers[iterator] = now
         if (before := old or self._at_last_batch).parts:
             self._log.add_changes(now.changes_since(before), is_in_mid_epoch=False)
@@ -102,7 +102,7 @@ class RehearsedDeliveries:
             return
         self._compared, self._comparisons = now, self._comparisons + 1
         if is_first and has_sampler(loader):
-            drawn = chain.from_iterable if loader.batch_sampler else iter
+            drawn = iter if loader.batch_sampler is None else chain.from_iterable
             self._keys = list(islice(drawn(loader._index_sampler), _COMPARED_READS))
         roles = (WorkerRole(),) * (2 if is_first else 1)  # twice, to learn which fields repeat
         request = ReadInNewWorkers(
