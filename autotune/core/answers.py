@@ -9,7 +9,7 @@ from autotune.core.finding import Cause, Symptom
 from autotune.core.job import Job
 from autotune.core.record import Limits, Machine
 from autotune.core.resources import Host, Reading, Usage
-from autotune.wire.delivery import Delivery, Tally
+from autotune.wire.delivery import Delivery, StepCount
 from autotune.wire.replies import BadSample, Fingerprint, Lengths, Load, Workload
 from autotune.wire.requests import ReplyT
 from autotune.wire.script_epochs import LoaderUse, ScriptReport
@@ -79,7 +79,7 @@ class Answer(Generic[ReplyT]):
     loads: list[Load] = field(default_factory=list)
     lengths: list[Lengths] = field(default_factory=list)  # noted only where shapes vary
     deliveries: list[Delivery] = field(default_factory=list)  # as they were noted
-    tallies: list[Tally] = field(default_factory=list)  # of a script's ranks on this node
+    step_counts: list[StepCount] = field(default_factory=list)  # of a script's ranks on this node
     is_disturbed: bool = False  # other programs took CPUs that this request could have used
     delivered_batches: int = 0  # in the last epoch, by the rank with the fewest
     trainer_reads: int = 0  # in the whole session

@@ -6,7 +6,7 @@ from itertools import combinations, permutations
 
 from autotune.core.finding import Cause, Origin, loader_name
 from autotune.findings.source_lines import line_that_skips
-from autotune.wire.delivery import Delivery, Draws, Tally
+from autotune.wire.delivery import Delivery, Draws, StepCount
 
 _MIN_BATCHES, _MIN_SHARED = 2, 8
 _BEYOND_CHANCE = 10  # times as often as a rank draws one sample twice itself
@@ -156,26 +156,27 @@ def leak_into_validation(
     return None
 
 
-def _listed(tallies: Sequence[Tally]) -> Iterator[str]:
-    in_order = sorted(tallies, key=lambda one: one.steps)
+def _listed(step_counts: Sequence[StepCount]) -> Iterator[str]:
+    in_order = sorted(step_counts, key=lambda one: one.steps)
     for one in in_order if len(in_order) <= _MAX_LISTED_RANKS else (in_order[0], in_order[-1]):
         yield f"rank {one.rank} made {one.steps:,} steps on {one.batches:,} batches"
 
 
-def unequal_steps(tallies: Sequence[Tally], loop_location: str | None = None) -> Cause | None:
+def unequal_steps(
+    step_counts: Sequence[StepCount], loop_location: str | None = None
+) -> Cause | None:
     """Return the cause of a wait between ranks, if one has fallen behind in its steps."""
-    if len({one.steps for one in tallies}) < 2:
+    if len({one.steps for one in step_counts}) < 2:
         return None
-    behind = min(tallies, key=lambda one: one.steps)
-    ahead = max(tallies, key=lambda one: one.steps)
-    has_skipped = behind.steps * ahead.batches < ahead.steps * behind.batches and (
-        behind.batches >= ahead.batches
-        or behind.batches - behind.steps > ahead.batches - ahead.steps
-    )
+    behind = min(step_counts, key=lambda one: one.steps)
+    ahead = max(step_counts, key=lambda one: one.steps)
+    # A rank that has only run out has taken fewer batches, by as many as its missing steps need.
+    lacking_batches = (ahead.steps - behind.steps) * ahead.batches / ahead.steps
+    has_skipped = ahead.batches - behind.batches < lacking_batches / 2
     why = "skipped the backward pass of a batch" if has_skipped else "ran out of batches first"
     what = (
         f"Rank {behind.rank} {why}, so another rank waits for it forever: "
-        f"{', and '.join(_listed(tallies))}."
+        f"{', and '.join(_listed(step_counts))}."
     )
     advice, location = _LENGTH_REMEDY, loop_location
     if has_skipped:
@@ -188,13 +189,15 @@ def unequal_epoch(rows: Sequence[Delivery]) -> Cause | None:
     first = rows[0].parallel
     if not first or first.joins or not all(one.is_complete for one in rows):
         return None
-    tallies = [
-        Tally(one.rank, one.batches, one.synced_steps) for one in rows if one.rank in first.ranks
+    step_counts = [
+        StepCount(one.rank, one.batches, one.synced_steps)
+        for one in rows
+        if one.rank in first.ranks
     ]
-    if not (cause := unequal_steps(tallies, rows[0].use.iterated_at)):
+    if not (cause := unequal_steps(step_counts, rows[0].use.iterated_at)):
         return None
     what = (
-        f"The ranks step unequally often in an epoch: {', and '.join(_listed(tallies))}. Unless "
+        f"The ranks step unequally often in an epoch: {', and '.join(_listed(step_counts))}. Unless "
         "the loop ends at a count of steps, one rank will wait forever at the end."
     )
     return cause.but(what=what, severity="warning", epoch=rows[0].epoch)

@@ -8,7 +8,7 @@ from autotune.core.finding import Cause, Origin, Stall
 from autotune.core.units import format_duration
 from autotune.findings.circumstances import Circumstances, origin_of
 from autotune.findings.ranks import unequal_steps
-from autotune.wire.delivery import Tally
+from autotune.wire.delivery import StepCount
 from autotune.wire.frames import source_line, user_location
 
 _FORK_REMEDY = (
@@ -95,11 +95,11 @@ def is_saving(stall: Stall) -> bool:
 
 
 def ranks_wait(
-    pauses: Sequence[Stall], tallies: Sequence[Tally], loop: str | None, when: Circumstances
+    pauses: Sequence[Stall], step_counts: Sequence[StepCount], loop: str | None, when: Circumstances
 ) -> Cause:
     """Every rank is in a collective. ``loop`` is the line that iterates the training loader."""
     stall = pauses[0]
-    if cause := unequal_steps(tallies, loop):
+    if cause := unequal_steps(step_counts, loop):
         behind = next(one for one in pauses if one.process.rank == cause.rank)
         return cause.but(location=cause.location or user_location(behind.frames), epoch=when.epoch)
     waited = format_duration(stall.duration_s)

@@ -29,7 +29,7 @@ from autotune.inside.driver.epochs import Epoch
 from autotune.inside.driver.ranks import UnevenStreams
 from autotune.inside.driver.timing import measure
 from autotune.inside.hooks.sample_files import listed_file
-from autotune.inside.hooks.state import state_of
+from autotune.inside.hooks.walk import state_of
 from autotune.inside.hooks.workers import deaths
 from autotune.inside.loader.direct_reads import count_shards, pose_as_only_worker
 from autotune.inside.loader.samplers import repeats_despite_set_epoch

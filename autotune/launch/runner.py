@@ -320,7 +320,7 @@ class ProcessRunner:
         """A rank that only waits for another, or has lost it, is explained by their steps."""
         if not (self._facts and is_bystander(answer.symptom)):
             return None
-        cause = unequal_steps(answer.tallies, self._facts.iterated_at)
+        cause = unequal_steps(answer.step_counts, self._facts.iterated_at)
         return cause and cause.but(symptom=answer.symptom, epoch=answer.epoch or None)
 
     def _require_own_symptom(self, answer: Answer[Any], request: object) -> None:

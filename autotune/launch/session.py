@@ -21,7 +21,7 @@ from autotune.monitor.neighbours import CpuWatch
 from autotune.monitor.processes import descendants
 from autotune.monitor.stalls import AwakeClock, Timeouts, is_bystander
 from autotune.monitor.system import system
-from autotune.wire.delivery import Delivery, tally_of
+from autotune.wire.delivery import Delivery, step_count_of
 from autotune.wire.heartbeat import HeartbeatFile, Mode, Phase, ProcessState
 from autotune.wire.messages import BEGAN_FILE
 from autotune.wire.replies import (
@@ -244,7 +244,7 @@ class Session:
             monitor.notes[Load],
             monitor.notes[Lengths],
             monitor.notes[Delivery],
-            [tally_of(file) for _, file in sorted(monitor.heartbeats.items())],
+            [step_count_of(file) for _, file in sorted(monitor.heartbeats.items())],
             delivered_batches=min((trainer.batches for trainer in trainers), default=0),
             trainer_reads=sum(trainer.reads for trainer in trainers),
             script=next(reversed(monitor.notes[ScriptReport]), None),

@@ -20,7 +20,7 @@ from autotune.watch.command import WatchedCommand
 from autotune.watch.log import RunLog
 from autotune.watch.measurements import Measurements
 from autotune.watch.trainers import IteratorReader, TrainerReader
-from autotune.wire.delivery import tally_of
+from autotune.wire.delivery import step_count_of
 from autotune.wire.heartbeat import Phase
 from autotune.wire.real_run import GaveUp, Replaced, WorkerDied
 from autotune.wire.replies import BadSample
@@ -181,8 +181,8 @@ class Incidents:
         is_every_rank = 1 < len(pauses) == len(trainers) == first.counters.ranks
         if is_every_rank and all(map(is_bystander, pauses)):
             loop = first.loaders[0].iterated_at if 0 in first.loaders else None
-            tallies = [tally_of(one.file) for one in trainers]
-            cause = stalls.ranks_wait(pauses, tallies, loop, self._when(first))
+            step_counts = [step_count_of(one.file) for one in trainers]
+            cause = stalls.ranks_wait(pauses, step_counts, loop, self._when(first))
             self._report(first, cause, _OUTSIDE_LOADER, _pause_key(first))
             return
         is_one_away = any(not (is_bystander(one) or stalls.is_in_the_step(one)) for one in pauses)

@@ -146,7 +146,7 @@ class Delivery:
 
 
 @dataclass(frozen=True)
-class Tally:
+class StepCount:
     """A rank's training batches so far, and the backward passes that it has begun."""
 
     rank: int
@@ -154,8 +154,8 @@ class Tally:
     steps: int
 
 
-def tally_of(file: HeartbeatFile) -> Tally:
-    return Tally(file.rank, file.instructions.fed_batches, file.instructions.begun_steps)
+def step_count_of(file: HeartbeatFile) -> StepCount:
+    return StepCount(file.rank, file.instructions.fed_batches, file.instructions.begun_steps)
 
 
 def is_one_mixed_order(epochs: Sequence[Sequence[int]]) -> bool:

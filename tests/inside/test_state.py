@@ -18,7 +18,7 @@ from torchvision import transforms
 from autotune.findings.source_lines import line_that_changes
 from autotune.inside.hooks.code_names import is_endless
 from autotune.inside.hooks.identities import identifier
-from autotune.inside.hooks.state import state_of
+from autotune.inside.hooks.walk import state_of
 from autotune.wire.delivery import How
 
 NOISE, epoch = 0.0, 0

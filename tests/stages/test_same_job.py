@@ -18,7 +18,7 @@ from world import World
 
 from autotune.core.answers import Answer
 from autotune.inside.checks.new_workers import RoleReader
-from autotune.inside.hooks.state import roots_of, state_of
+from autotune.inside.hooks.walk import roots_of, state_of
 from autotune.stages.profile import profile
 from autotune.wire.applying import LoaderMark
 from autotune.wire.delivery import Delivery, ReadInNewWorkers

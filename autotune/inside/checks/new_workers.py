@@ -24,7 +24,8 @@ from autotune.inside import batches
 from autotune.inside.hooks.code_names import is_endless
 from autotune.inside.hooks.digests import Sort
 from autotune.inside.hooks.settings import TorchLoader
-from autotune.inside.hooks.state import State, Walk, roots_of, state_of
+from autotune.inside.hooks.state import State
+from autotune.inside.hooks.walk import Walk, roots_of, state_of
 from autotune.inside.loader.base import END
 from autotune.inside.loader.trial_tracer import seeded
 from autotune.wire.delivery import (

@@ -17,7 +17,7 @@ from autotune.core.units import MIB
 from autotune.inside import batches
 from autotune.inside.driver.culprits import whole_numbers
 from autotune.inside.driver.driver import Driver
-from autotune.inside.hooks.state import roots_of, state_of
+from autotune.inside.hooks.walk import roots_of, state_of
 from autotune.inside.loader.base import END
 from autotune.inside.loader.trial_tracer import seeded
 from autotune.wire.delivery import Hashes, StateChange

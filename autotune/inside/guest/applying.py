@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 from autotune.inside.hooks.digests import attributes_of
 from autotune.inside.hooks.ledger import LoaderState, Match
 from autotune.inside.hooks.settings import TorchLoader, apply_settings, current_settings
-from autotune.inside.hooks.state import roots_of, state_of
+from autotune.inside.hooks.walk import roots_of, state_of
 from autotune.wire.applying import Candidate, Why, Wishes, decide
 from autotune.wire.frames import running_frames
 from autotune.wire.real_run import Applied

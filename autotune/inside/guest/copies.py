@@ -14,7 +14,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from autotune.inside.guest.asked import asked_of
 from autotune.inside.hooks.ledger import LoaderState
 from autotune.inside.hooks.settings import TorchLoader
-from autotune.inside.hooks.state import roots_of, state_of
+from autotune.inside.hooks.walk import roots_of, state_of
 from autotune.wire.applying import Wishes
 from autotune.wire.delivery import StateChange
 

@@ -12,7 +12,7 @@ from autotune.inside.hooks import identities
 from autotune.inside.hooks.ledger import LedgerRow
 from autotune.inside.hooks.other_work import is_distributed
 from autotune.inside.hooks.settings import TorchLoader
-from autotune.inside.hooks.state import state_of
+from autotune.inside.hooks.walk import state_of
 from autotune.wire.delivery import Delivery, StateChange
 
 COMPARED_ITERATIONS, COMPARED_BATCHES = 3, 4

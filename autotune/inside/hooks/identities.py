@@ -17,7 +17,7 @@ from torch.utils.data import ConcatDataset, Subset
 from autotune.inside.hooks import digests
 from autotune.inside.hooks.digests import checksum
 from autotune.inside.hooks.settings import TorchLoader, length_of
-from autotune.inside.hooks.state import state_of
+from autotune.inside.hooks.walk import state_of
 from autotune.wire.delivery import Draws
 
 _MAX_DRAWS, _MAX_DRAWING_S = 50_000, 0.3

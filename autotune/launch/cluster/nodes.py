@@ -154,7 +154,7 @@ def _merged(answers: list[Answer[ReplyT]]) -> Answer[ReplyT]:
         loads=[one for answer in answers for one in answer.loads],
         lengths=[one for answer in answers for one in answer.lengths],
         deliveries=[one for answer in answers for one in answer.deliveries],
-        tallies=[one for answer in answers for one in answer.tallies],
+        step_counts=[one for answer in answers for one in answer.step_counts],
         is_disturbed=any(answer.is_disturbed for answer in answers),
         script=answers[0].script,
     )

@@ -186,7 +186,7 @@ class ScriptEpochs:
         rows, sameness = Deliveries(answer.deliveries), self._sameness
         self.deliveries = judged = ScriptDeliveries(rows, report, self._seen.setup.job.epochs)
         if report.is_waited_for:
-            self.failure = unequal_steps(answer.tallies, report.loaders[0].iterated_at)
+            self.failure = unequal_steps(answer.step_counts, report.loaders[0].iterated_at)
             yield from filter(None, [self.failure])
         yield from judged.among_ranks(has_failed=bool(self.failure))
         counter = sameness.state.epoch_counter if sameness and sameness.state else None

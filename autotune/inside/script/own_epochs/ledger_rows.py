@@ -13,7 +13,8 @@ from autotune.inside.hooks.ledger import LedgerRow
 from autotune.inside.hooks.other_work import is_distributed
 from autotune.inside.hooks.patches import ByIdentity
 from autotune.inside.hooks.settings import TorchLoader
-from autotune.inside.hooks.state import State, roots_of, state_of
+from autotune.inside.hooks.state import State
+from autotune.inside.hooks.walk import roots_of, state_of
 from autotune.inside.hooks.workers import note
 from autotune.inside.link import Link
 from autotune.inside.script.data_parallel import ParallelWatch

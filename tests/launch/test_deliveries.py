@@ -1,0 +1,133 @@
+"""The delivery ledger, with real scripts: stale workers, shares, ranks and epoch starts."""
+
+import json
+import shutil
+import sys
+
+import pytest
+from running import ROOT, dltune, source_at
+from test_script_epochs import Row, alarms, prepare
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
+STALE, WRONG = ("stale-epoch",), ("wrong-data",)
+PERSISTENT = {"persistent_workers": True}
+
+
+def changing(how, workers, *codes, **rest):
+    loader = {"num_workers": int(workers[0]), "persistent_workers": workers.endswith("p")}
+    job = {"epochs": 12, "max_memory": "2G"}
+    return Row(f"changes_its_data.py {how} {workers}", codes, loader=loader, job=job, **rest)
+
+
+def ranks(command, *codes, epochs=6, loader=None, **rest):
+    job = {"epochs": epochs, "max_memory": "3G", "hang_timeout": "8s"}
+    return Row(f"{TORCHRUN} {command}", codes, loader=loader or {"num_workers": 0}, job=job, **rest)
+
+
+def case(name, *codes, epochs=10, **rest):
+    return Row(f"cases/{name}.py", codes, job={"epochs": epochs, "max_memory": "2G"}, **rest)
+
+
+TWO = {"num_workers": 2}
+# fmt: off
+FAULTS = [
+    changing("method", "2p", *STALE, says=("`dataset.mixes`",), line="# closed", known={"epoch": 10}, quick=True),
+    changing("library", "2p", *STALE, says=("`dataset.resize.size`",), line="# resized"),
+    changing("collate", "2p", *STALE, says=("`collate_fn.is_on`",), line="# switched"),
+    changing("global", "2p", *STALE, says=("`NOISE`",), line="# raised"),
+    changing("grows", "2p", *STALE, says=("`dataset.rows`", "IndexError"), line="# grown"),
+    changing("validation", "2", *STALE, says=("validation loader",), line="# held out"),
+    changing("mid_epoch", "2", *STALE, severity="warning", says=("next epoch",), line="# stepped"),
+    changing("counts", "2", *STALE, severity="warning", says=("`dataset.calls`",), line="# counted"),
+    changing("shuffles_first", "2", *WRONG, says=("its random seed",), line="def __iter__"),
+    changing("unsplit", "2", *WRONG, severity="warning", says=("does not split itself",)),
+    changing("cuts_its_list", "2p", *WRONG, says=("`dataset.shards`",), line="# cut"),
+    changing("one_shot", "0", *WRONG, says=("only once",)),
+    case("stream_epoch_counter", "repeated-order", severity="warning", says=("`dataset.passes`",), line="# culprit"),
+    case("lmdb_readers", "sample-error", epochs=100, says=("persistent_workers",), known={"index": None}),
+    ranks("cases/ddp_same_batches.py", *WRONG, loader=TWO, says=("DistributedSampler",), line="# culprit"),
+    ranks("cases/ddp_skip_batch.py", "hang", epochs=10, loader=TWO | {"batch_size": 2}, says=("skipped", "steps on"), line="# culprit"),
+    ranks("two_ranks.py own_seeds", *WRONG, says=("shares overlap",), quick=True),
+    ranks("two_ranks.py own_lists", *WRONG, says=("shares overlap",)),
+    ranks("two_ranks.py own_splits", *WRONG, says=("Rank 1 trains on", "rank 0 holds out")),
+    ranks("two_ranks.py uneven", "hang", says=("ran out of batches first",), known={"rank": 0}),
+]
+HEALTHY = [
+    *(changing(how, "2p") for how in ("unread", "peeks", "idle_library", "shuffles_its_share")),
+    changing("method", "2"),
+    changing("mid_epoch", "0"),
+    case("ok_mosaic_shared_flag", epochs=12, loader=PERSISTENT),
+    case("lmdb_readers", epochs=60),
+    *(ranks(f"cases/ok_ddp_{name}.py", epochs=10, loader=TWO) for name in ("agreed_stop", "weighted")),
+    *(ranks(f"two_ranks.py {how}") for how in ("sampler", "own_shards", "slices", "joins")),
+]
+# fmt: on
+
+
+def rows(listed):
+    def mark(row):
+        return pytest.mark.slow if row.quick else pytest.mark.faults(weight=3)
+
+    return [
+        pytest.param(one, id=one.command.removeprefix(TORCHRUN).strip(), marks=mark(one))
+        for one in listed
+    ]
+
+
+def checked(folder, row):
+    prepare(folder, row)
+    return dltune(folder, "check", "--json", env=LOOPBACK)
+
+
+@pytest.mark.parametrize("row", rows(FAULTS))
+def test_a_fault_is_named_with_its_cause(tmp_path, row):
+    result = checked(tmp_path, row)
+
+    assert result.status == int(row.severity == "error"), result
+    (finding,) = alarms(result)
+    assert (finding["code"],) == row.codes, result
+    assert all(words in finding["message"] + finding["remedy"] for words in row.says), result
+    assert {key: finding.get(key) for key in row.known} == row.known, result
+    assert not row.line or row.line in source_at(finding["location"]), result
+
+
+@pytest.mark.healthy
+@pytest.mark.parametrize("row", rows(HEALTHY))
+def test_a_look_alike_stays_quiet(tmp_path, row):
+    result = checked(tmp_path, row)
+
+    assert (result.status, alarms(result)) == (0, []), result
+    assert result.record["coverage"]["script_epochs"] >= 2, result
+
+
+@pytest.fixture
+def scripts(tmp_path):
+    shutil.copytree(ROOT / "tests" / "scripts", tmp_path, dirs_exist_ok=True)
+    return tmp_path
+
+
+@pytest.mark.faults(weight=5)
+def test_profile_lets_workers_keep_a_cache(scripts):
+    command = (sys.executable, "cases/slow_cache_lost.py", 100)
+
+    result = dltune(scripts, "profile", "--json", "--num-workers", 2, "--", *command)
+
+    assert result.status == 0 and result.record["dataloader"]["persistent_workers"], result
+
+
+@pytest.mark.faults(weight=8)
+@pytest.mark.parametrize("tuned", ["as it resumes", "from its start"])
+def test_a_resumed_stream_keeps_its_workers(scripts, tuned):
+    script = (sys.executable, "cases/resume_stream.py")
+    resumed = (*script, "--resume_from_checkpoint", "out/checkpoint-40")
+    assert dltune(scripts, *script[1:], "--stop_at", 40, program=()).status == 0
+    command = resumed if tuned == "as it resumes" else script
+
+    found = dltune(scripts, "profile", "--epochs", 1, "--", *command)
+    result = dltune(scripts, "run", "--", *resumed, "--stop_at", 160)
+
+    assert found.status == 0, found
+    workers = json.loads((scripts / "dltune.json").read_text())["dataloader"]["num_workers"]
+    assert (workers == 0) == (tuned == "as it resumes")
+    assert "trained twice: 0 never trained: 0" in result.stdout, result
