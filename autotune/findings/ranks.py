@@ -196,8 +196,9 @@ def unequal_epoch(rows: Sequence[Delivery]) -> Cause | None:
     ]
     if not (cause := unequal_steps(step_counts, rows[0].use.iterated_at)):
         return None
+    listed = ", and ".join(_listed(step_counts))
     what = (
-        f"The ranks step unequally often in an epoch: {', and '.join(_listed(step_counts))}. Unless "
+        f"The ranks step unequally often in an epoch: {listed}. Unless "
         "the loop ends at a count of steps, one rank will wait forever at the end."
     )
     return cause.but(what=what, severity="warning", epoch=rows[0].epoch)

@@ -145,6 +145,18 @@ def next_steps(record: Record, config_path: Path | None) -> Iterator[Step]:
         yield "In your code:", _snippet(record, config_path)
     elif own := _own_command(record, job.command):
         yield "Train with:", [shell.with_variables(record.env, _to_paste(own, record))]
+        if config_path and _is_made_persistent(record):
+            run = [
+                "dltune",
+                "run",
+                *file,
+                "--",
+                *_to_paste(record.train_command or job.command, record),
+            ]
+            yield (
+                "Or with this, if the loop may change its dataset in a late epoch:",
+                [shell.join(run)],
+            )
         if record.changes and record.train_command:
             check += ["--", *record.train_command]
     elif config_path:
@@ -156,6 +168,11 @@ def next_steps(record: Record, config_path: Path | None) -> Iterator[Step]:
     live = [f"{key}={live_name(spec)}" for key, spec in specs.items() if is_live(spec)]
     in_python = f"autotune.check({', '.join([*map(repr, file), *live])})"
     yield "Before a long run:", [in_python if live else shell.join(check)]
+
+
+def _is_made_persistent(record: Record) -> bool:
+    name = "persistent_workers"
+    return bool(record.dataloader.get(name) and not record.baseline.get(name))
 
 
 def _changes(record: Record) -> Step:

@@ -149,9 +149,9 @@ class Undone:
     """A setting of ours would have kept a change of the dataset from the workers."""
 
     change: StateChange
-    epoch: int
     is_in_mid_epoch: bool = False  # so the loader has lost its workers, and not just restarted them
     is_at_once: bool = True
+    epoch: int = 0
 
 
 @dataclass(frozen=True)

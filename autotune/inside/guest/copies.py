@@ -1,41 +1,38 @@
-"""Keeping the workers' copies of a dataset up to date, where our settings would let them go stale.
+"""Keeping the workers' copies of a dataset up to date where our settings would let them go stale.
 
 The script's own settings are left as they are, and the watcher is only told.
 """
 
 import time
+import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 from torch.utils.data import _DatasetKind
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from autotune.inside.guest import applying, recovery
 from autotune.inside.guest.asked import asked_of
+from autotune.inside.hooks.follower import follower
 from autotune.inside.hooks.ledger import LoaderState
+from autotune.inside.hooks.patches import ByIdentity
 from autotune.inside.hooks.settings import TorchLoader
 from autotune.inside.hooks.walk import roots_of, state_of
 from autotune.wire.applying import Wishes
 from autotune.wire.delivery import StateChange
+from autotune.wire.real_run import Undone
 
 _MIN_INTERVAL_S, _TIME_SHARE = 0.25, 0.005  # for the looks that may be left out
 
 
-def is_made_persistent(loader: TorchLoader, state: LoaderState, wishes: Wishes) -> bool:
-    """Whether its workers persist because of tuning, even if by the script's own flag."""
-    name = "persistent_workers"
-    was_off = not state.own.persistent_workers or wishes.tuned_from.get(name) is False
-    return state.is_tuned and loader.persistent_workers and (was_off or name in wishes.passed)
-
-
-def is_given_workers(loader: TorchLoader, state: LoaderState) -> bool:
-    return state.is_tuned and loader.num_workers > 0 and not state.own.num_workers
-
-
-class WorkersCopy:
+class _Copy:
     """What the dataset was like when a set of workers started."""
 
-    def __init__(self, loader: TorchLoader) -> None:
+    def __init__(self, loader: TorchLoader, are_ours: bool) -> None:
+        self.loader = weakref.ref(loader)
+        self.are_ours = are_ours  # the script itself has no workers
         self._look(loader)
         self._at_start = self._now
 
@@ -53,23 +50,74 @@ class WorkersCopy:
         return self._now.changes_since(self._at_start)
 
 
-def end_persistent_workers(loader: TorchLoader, iterator: Any) -> None:
-    """The loader then starts new ones, as it would have without persistence."""
-    iterator._shutdown_workers()
-    loader._iterator = None
+class CopyKeeper:
+    """``note`` gets the first of each kind of undoing. ``wishes`` lose what has been taken back."""
+
+    def __init__(self, wishes: Wishes, note: Callable[[Undone], None]) -> None:
+        self.wishes, self._note = wishes, note
+        self._copies = ByIdentity[_Copy]()  # by iterator
+        self._told: set[bool] = set()
+
+    def started(self, loader: TorchLoader, state: LoaderState, iterator: Any) -> None:
+        are_ours = state.is_tuned and not state.own.num_workers
+        if loader.num_workers and (are_ours or loader.persistent_workers):
+            self._copies[iterator] = _Copy(loader, are_ours)
+
+    def before_epoch(
+        self, loader: TorchLoader, state: LoaderState, iterator: Any
+    ) -> tuple[StateChange, ...]:
+        """End stale workers that persist because of us. Return what others will miss."""
+        copy = self._copies.get(iterator)
+        if not self._is_made_persistent(state):
+            return copy.changes(loader) if copy and copy.is_due else ()
+        changes = copy.changes(loader) if copy else ()
+        if changes or not copy:
+            iterator._shutdown_workers()
+            loader._iterator = None  # so it starts new ones, as it would without persistence
+        if changes:
+            self._tell(Undone(changes[0]))
+        return ()
+
+    def _is_made_persistent(self, state: LoaderState) -> bool:
+        """Tuning may also have done that through the script's own flag."""
+        name, wishes = "persistent_workers", self.wishes
+        was_off = not state.own.persistent_workers or wishes.tuned_from.get(name) is False
+        return state.is_tuned and (was_off or name in wishes.passed)
+
+    def before_batch(self, iterator: Any) -> Any:
+        """Take our workers back if the dataset has changed, which its script would see at once.
+
+        Return the fetcher that reads in their place, if they are ended now.
+        """
+        copy = self._copies.get(iterator)
+        if not (copy and copy.are_ours and copy.is_due and iterator._task_info):
+            return None
+        if (loader := copy.loader()) is None or not (state := follower.loaders.get(loader)):
+            return None
+        if not (changes := [one for one in copy.changes(loader) if one.is_surely_a_setting]):
+            return None
+        self._copies.pop(iterator)
+        fetcher = _go_on_without_workers(iterator) if recovery.is_possible(loader) else None
+        self.wishes = replace(self.wishes, settings=self.wishes.settings | {"num_workers": 0})
+        loader._iterator = None
+        applying.apply(self.wishes, loader, state)
+        self._tell(Undone(changes[0], is_in_mid_epoch=True, is_at_once=fetcher is not None))
+        return fetcher
+
+    def _tell(self, note: Undone) -> None:
+        if note.is_in_mid_epoch not in self._told:
+            self._told.add(note.is_in_mid_epoch)
+            self._note(note)
 
 
-def go_on_without_workers(iterator: Any) -> Any:
-    """Have the iterator of a map-style dataset read the rest of its epoch itself.
-
-    Return the fetcher that does so. The batches that the workers owed are read again.
-    """
+def _go_on_without_workers(iterator: Any) -> Any:
+    """Have the iterator read the rest of its epoch itself, first the batches that were owed."""
     asked = asked_of(iterator)
-    indices = chain(
-        [asked[number] for number in sorted(iterator._task_info)], iterator._sampler_iter
-    )
+    owed = [asked[number] for number in sorted(iterator._task_info)]
+    indices = chain(owed, iterator._sampler_iter)
     options = (iterator._auto_collation, iterator._collate_fn, iterator._drop_last)
-    fetcher = _DatasetKind.create_fetcher(iterator._dataset_kind, iterator._dataset, *options)  # type: ignore[no-untyped-call]
+    create: Any = _DatasetKind.create_fetcher
+    fetcher = create(iterator._dataset_kind, iterator._dataset, *options)
     finish: Callable[[Any], Any] = pin_memory if iterator._pin_memory else lambda batch: batch
     iterator._shutdown_workers()
     iterator._next_data = lambda: finish(fetcher.fetch(next(indices)))

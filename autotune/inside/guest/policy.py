@@ -7,21 +7,26 @@ import sys
 import threading
 import time
 import traceback
-import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from multiprocessing.queues import Queue
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from autotune.inside.guest import applying, asked, copies, recovery
+from autotune.inside.guest import applying, asked, recovery
+from autotune.inside.guest.copies import CopyKeeper
+from autotune.inside.guest.iterators import (
+    WatchedIterator,
+    resting_tracer,
+    timed_next,
+    trace_worker,
+)
 from autotune.inside.guest.trainer import WatchedTrainer
-from autotune.inside.hooks.deliveries import COMPARED_ITERATIONS, DeliveryLog
+from autotune.inside.hooks.deliveries import DeliveryLog
 from autotune.inside.hooks.follower import Policy, follower
 from autotune.inside.hooks.ledger import Ledger, LedgerRow, LoaderState, Step
 from autotune.inside.hooks.marks import is_safe_to_measure
@@ -32,14 +37,13 @@ from autotune.inside.hooks.other_work import (
 )
 from autotune.inside.hooks.patches import ByIdentity, is_being_spawned
 from autotune.inside.hooks.settings import Iterate, TorchLoader, length_of
-from autotune.inside.hooks.tracer import Tracer
-from autotune.inside.hooks.workers import WorkerSet, await_death, with_workers, worker_sets
+from autotune.inside.hooks.workers import WorkerSet, with_workers, worker_sets
 from autotune.inside.patching import around
 from autotune.wire import real_run
 from autotune.wire.appending import append
-from autotune.wire.applying import LoaderMark
+from autotune.wire.delivery import StateChange
 from autotune.wire.frames import frames_of, user_location
-from autotune.wire.heartbeat import HeartbeatFile, Phase
+from autotune.wire.heartbeat import Phase
 
 _quietly = contextlib.suppress(Exception)
 
@@ -79,33 +83,11 @@ def _note_start_error(own: Callable[..., Any], folder: Path, *error: Any) -> Non
     own(*error)
 
 
-def _trace_worker(heartbeats: HeartbeatFile, worker: int, dataset: Any) -> None:
-    tracer = Tracer(heartbeats, worker, dataset, is_guest=True)
-    tracer.install()
-
-    def note_unsent(own: Callable[..., None], *arguments: Any) -> None:
-        tracer.note(real_run.Unsent(traceback.format_exc()))
-        own(*arguments[-2:])  # it is a static method
-
-    around(Queue, "_on_queue_feeder_error", note_unsent)
-
-
-class _Watched(NamedTuple):
-    """What is kept beside one of torch's iterators."""
-
-    mark: LoaderMark
-    row: LedgerRow
-    log: DeliveryLog
-    tracer: Tracer | None = None  # if it has no workers
-    copy: copies.WorkersCopy | None = None  # if its workers persist, or are of our giving
-    given_to: "weakref.ref[TorchLoader] | None" = None  # the loader, in that second case
-
-
 class Guest(Policy):
     is_guest = True
 
     def __init__(self, plan: real_run.RunPlan) -> None:
-        self._plan = plan
+        self._plan, self._copies = plan, CopyKeeper(plan.wishes, self._note_undone)
         self._shuffles = False  # so a later loader that does not is no new training loader
         self.forget_parent()
 
@@ -113,16 +95,15 @@ class Guest(Policy):
         follower.ledger = Ledger()
         self._trainer: WatchedTrainer | None = None
         self._is_late: dict[LedgerRow, bool] = {}  # and like a training loader, for each one seen
-        self._watched = ByIdentity[_Watched]()  # by iterator
+        self._watched = ByIdentity[WatchedIterator]()  # by iterator
         self._logs: dict[LedgerRow, DeliveryLog] = {}
-        self._undone: set[bool] = set()
         self._applied: real_run.Applied | None = None
         self._lock = threading.RLock()
 
     def built(self, loader: TorchLoader, state: LoaderState) -> None:
         announce_trainer(has_stepped=False)
         if state.is_tuned:  # apply them now, so that len(loader) is right from the start
-            applying.apply(self._plan.wishes, loader, state, is_new=True)
+            applying.apply(self._copies.wishes, loader, state, is_new=True)
 
     def withdrawn(self, loader: TorchLoader, state: LoaderState) -> None:
         applying.restore(loader, state)
@@ -143,19 +124,44 @@ class Guest(Policy):
                 trainer.note(real_run.Unrecognised(row.use.location))
 
     def iterate(self, own: Iterate, loader: TorchLoader, state: LoaderState) -> Iterator[Any]:
+        """The workers' copies are kept up to date even where nothing can be watched."""
+        row = None
+        missed: tuple[StateChange, ...] = ()
+        with _quietly, self._lock:
+            row = self._begin_iteration(loader, state)
+        with _quietly:
+            if (live := _live_iterator(loader)) is not None:
+                missed = self._copies.before_epoch(loader, state, live)
+        starts_workers = getattr(loader, "_iterator", None) is None
+        made = self._watch(own, loader, state, row, missed) if row else own(loader)
+        with _quietly:
+            if starts_workers:
+                self._copies.started(loader, state, _own_iterator(made))
+        return made
+
+    def _watch(
+        self,
+        own: Iterate,
+        loader: TorchLoader,
+        state: LoaderState,
+        row: LedgerRow,
+        missed: tuple[StateChange, ...],
+    ) -> Iterator[Any]:
         workers = live = None
         with _quietly, self._lock:
-            if row := self._begin_iteration(loader, state):
-                live = self._live_and_up_to_date(loader, state, row)
-                workers = self._worker_set(loader, row, live)
-        if not (workers and row and (trainer := self._trainer)):
+            self._begin_delivery(loader, row, missed)
+            live = _live_iterator(loader)
+            workers = self._worker_set(loader, row, live)
+        if not (workers and (trainer := self._trainer)):
             return own(loader)
         started_ns, waiter = time.perf_counter_ns(), workers.heartbeats.of(None)
         is_borrowed, waiter.phase = not loader.num_workers, Phase.WAITING
         try:
             if live is not None:
                 return own(loader)
-            return self._start(own, loader, workers, _Watched(state.mark, row, self._logs[row]))
+            return self._start(
+                own, loader, workers, WatchedIterator(state.mark, row, self._logs[row])
+            )
         finally:
             waiter.phase = Phase.IDLE
             trainer.heartbeat.progress += 1
@@ -167,7 +173,7 @@ class Guest(Policy):
         """Return its row, if it is to be watched."""
         applied = None
         if state.is_tuned and state.iterations == 1:
-            applied = applying.apply_and_read_back(self._plan.wishes, loader, state)
+            applied = applying.apply_and_read_back(self._copies.wishes, loader, state)
         if is_being_spawned() or not self._plan.folder:
             return None
         if not (self._trainer or state.is_tuned) and is_a_trainers_helper():
@@ -183,49 +189,18 @@ class Guest(Policy):
         trainer.progress.begin_iteration(row, _batch_count(loader, state), self._is_late[row])
         return row
 
-    def _live_and_up_to_date(self, loader: TorchLoader, state: LoaderState, row: LedgerRow) -> Any:
-        """Return the iterator whose workers persist, unless they had to be ended."""
+    def _begin_delivery(
+        self, loader: TorchLoader, row: LedgerRow, missed: tuple[StateChange, ...]
+    ) -> None:
         assert self._trainer
-        live, trainer = _live_iterator(loader), self._trainer
+        trainer, has_old_workers = self._trainer, _live_iterator(loader) is not None
         log = self._logs.setdefault(row, DeliveryLog(row, trainer.rank, trainer.note))
-        log.begin(loader, trainer.counters.epoch, loader.num_workers, live is not None)
-        watched = self._watched.get(live) if live is not None else None
-        is_ours = copies.is_made_persistent(loader, state, self._plan.wishes)
-        if not (watched and watched.copy and (is_ours or watched.copy.is_due)):
-            return live
-        changes = watched.copy.changes(loader)
-        if not (changes and is_ours):
-            log.add_changes(changes, is_in_mid_epoch=False)
-            return live
-        copies.end_persistent_workers(loader, live)
-        self._note_undone(real_run.Undone(changes[0], trainer.counters.epoch))
-        return None
+        log.begin(loader, trainer.counters.epoch, loader.num_workers, has_old_workers)
+        log.add_changes(missed, is_in_mid_epoch=False)
 
     def _note_undone(self, note: real_run.Undone) -> None:
-        if self._trainer and note.is_in_mid_epoch not in self._undone:
-            self._undone.add(note.is_in_mid_epoch)
-            self._trainer.note(note)
-
-    def _take_back_workers_if_stale(self, iterator: Any, watched: _Watched) -> None:
-        """A script without workers may change its dataset at any step, and see that at once."""
-        loader = watched.given_to() if watched.given_to else None
-        if loader is None or not (watched.copy and watched.copy.is_due and iterator._task_info):
-            return
-        changes = [one for one in watched.copy.changes(loader) if one.is_surely_a_setting]
-        if not (changes and self._trainer and (state := follower.loaders.get(loader))):
-            return
-        is_at_once, watched = recovery.is_possible(loader), watched._replace(given_to=None)
-        if is_at_once and (workers := worker_sets.get(iterator)):
-            fetcher = copies.go_on_without_workers(iterator)
-            watched = watched._replace(tracer=_resting_tracer(workers, loader, fetcher))
-        self._watched[iterator], loader._iterator = watched, None
-        wishes = self._plan.wishes
-        without_workers = replace(wishes, settings=wishes.settings | {"num_workers": 0})
-        self._plan = replace(self._plan, wishes=without_workers)  # also for a loader built anew
-        applying.apply(without_workers, loader, state)
-        self._note_undone(
-            real_run.Undone(changes[0], self._trainer.counters.epoch, True, is_at_once)
-        )
+        if self._trainer:
+            self._trainer.note(replace(note, epoch=self._trainer.counters.epoch))
 
     def _describe(self, loader: TorchLoader, state: LoaderState, row: LedgerRow) -> None:
         site = state.site
@@ -253,35 +228,34 @@ class Guest(Policy):
         return workers
 
     def _start(
-        self, own: Iterate, loader: TorchLoader, workers: WorkerSet, watched: _Watched
+        self, own: Iterate, loader: TorchLoader, workers: WorkerSet, watched: WatchedIterator
     ) -> Iterator[Any]:
         """Have the loader make a new iterator, whose reads show in the heartbeats."""
         if loader.num_workers:
-            made = workers.start(loader, partial(own, loader), _trace_worker, is_guest=True)
+            made = workers.start(loader, partial(own, loader), trace_worker, is_guest=True)
         else:
             made = own(loader)
         with _quietly:
             iterator = _own_iterator(made)
             if (fetcher := getattr(iterator, "_dataset_fetcher", None)) is not None:
-                watched = watched._replace(tracer=_resting_tracer(workers, loader, fetcher))
+                watched = watched._replace(tracer=resting_tracer(workers, fetcher))
             self._watched[iterator] = watched
-            state = follower.loaders.get(loader)
-            if state and copies.is_given_workers(loader, state):
-                watched = watched._replace(given_to=weakref.ref(loader))
-            if watched.given_to or (loader.num_workers and loader.persistent_workers):
-                self._watched[iterator] = watched._replace(copy=copies.WorkersCopy(loader))
         return made  # type: ignore[no-any-return]
 
     def next(self, own: Callable[[Any], Any], iterator: Any) -> Any:
-        if (watched := self._watched.get(iterator)) and watched.given_to:
-            with _quietly:
-                self._take_back_workers_if_stale(iterator, watched)
-            watched = self._watched.get(iterator)
-        trainer = self._trainer
+        watched, trainer, workers = (
+            self._watched.get(iterator),
+            self._trainer,
+            worker_sets.get(iterator),
+        )
+        with _quietly:
+            if (fetcher := self._copies.before_batch(iterator)) and watched and workers:
+                watched = watched._replace(tracer=resting_tracer(workers, fetcher))
+                self._watched[iterator], workers = watched, None
         if not (watched and trainer):
             return own(iterator)
-        if workers := worker_sets.get(iterator):
-            return _timed_next(own, iterator, watched, workers, trainer)
+        if workers:
+            return timed_next(own, iterator, watched, workers, trainer)
         if tracer := watched.tracer:
             with _quietly:
                 borrowed = trainer.borrow(watched.row)
@@ -290,57 +264,10 @@ class Guest(Policy):
         if not (tracer and workers):
             return own(iterator)
         try:
-            return _timed_next(own, iterator, watched, workers, trainer)
+            return timed_next(own, iterator, watched, workers, trainer)
         finally:
             tracer.is_on = False
             trainer.put_back(workers)
-
-
-def _resting_tracer(workers: WorkerSet, loader: TorchLoader, fetcher: Any) -> Tracer:
-    tracer = Tracer(workers.heartbeats, None, loader.dataset, is_guest=True)
-    tracer.trace(fetcher)
-    tracer.dataset, tracer.is_on = None, False  # the dataset may hold the iterator
-    return tracer
-
-
-def _last_indices(iterator: Any, watched: _Watched) -> Any:
-    if watched.tracer:
-        return watched.tracer.indices
-    return asked.asked_of(iterator).get(getattr(iterator, "_rcvd_idx", 0) - 1)
-
-
-def _timed_next(
-    own: Callable[[Any], Any],
-    iterator: Any,
-    watched: _Watched,
-    workers: WorkerSet,
-    trainer: WatchedTrainer,
-) -> Any:
-    waiter, started_ns = workers.heartbeats.of(None), time.perf_counter_ns()
-    waiter.phase = Phase.WAITING
-    try:
-        batch = own(iterator)
-        waiter.progress += 1
-        waiter.batches += 1
-    except StopIteration:  # any other exception is no progress
-        waiter.progress += 1
-        follower.ledger.end_iteration(watched.mark)
-        with _quietly:
-            if watched.log.latest.iteration <= COMPARED_ITERATIONS:
-                watched.log.end(iterator._dataset, is_complete=True)
-        raise
-    except Exception as error:
-        await_death(error, getattr(iterator, "_workers", ()))
-        raise
-    finally:
-        waiter.phase = Phase.IDLE
-        trainer.heartbeat.progress += 1
-    with _quietly:
-        follower.ledger.add_batch(watched.mark, watched.row)
-        trainer.progress.add_batch(watched.row, batch, started_ns)
-        indices = _last_indices(iterator, watched) if watched.log.wants_batch else None
-        watched.log.add_batch(batch, iterator._dataset, indices)
-    return batch
 
 
 def _has_other_batches(loader: TorchLoader, row: LedgerRow) -> bool:
