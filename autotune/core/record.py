@@ -21,7 +21,7 @@ Status = Literal["ok", "unsafe", "error", "inconclusive"]
 MODEL_BOUND_SHARE, _NEGLIGIBLE_WAIT_SHARE = 0.85, 0.05
 _OPTIONAL_BLOCKS = (
     *("typed_env", "tuned_loader", "changes", "train_command", "snippet"),
-    *("run", "processes"),
+    *("workers", "run", "processes"),
 )
 _EXIT_CODES = {"ok": 0, "unsafe": 1, "error": 2, "inconclusive": 3}
 
@@ -169,6 +169,15 @@ class SeenProcess(Sparse):
     threads: int = 0
 
 
+class SeenWorker(Sparse):
+    """What a worker of the tuned loader really had."""
+
+    rank: int
+    worker: int
+    cpus: str | None = None  # its affinity, such as "0-3,8"
+    threads: int
+
+
 class Change(Model):
     """A setting that differs from the user's own."""
 
@@ -204,6 +213,7 @@ class Record(Model):
     step_ceilings: list[tuple[int, float | None]] = Field(default_factory=list)
     hotspots: list[Hotspot] = Field(default_factory=list)
     needs: Needs | None = None
+    workers: list[SeenWorker] | None = None
     findings: list[Finding] = Field(default_factory=list)
     coverage: Coverage = Field(default_factory=Coverage)
     projected_host_bytes: list[tuple[int, int]] = Field(default_factory=list)  # (epoch, bytes)

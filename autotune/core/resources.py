@@ -80,6 +80,19 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class ProcessCpus:
+    """Where a trainer or a worker may run."""
+
+    rank: int
+    worker: int | None  # None for the trainer
+    loader: int
+    cpus: tuple[int, ...] | None  # its affinity, where the system has any
+    threads: int
+    job_cpus: int = 0  # how many the command had as Python started, if a trainer knows
+    fills_a_numa_node: bool = False
+
+
+@dataclass(frozen=True)
 class Reading:
     """One row of a run's growth table. The counts start where the table does."""
 
@@ -91,6 +104,7 @@ class Reading:
     helper: str = ""  # the name of the one that has grown most
     loader: int = 0  # that the trainer was using
     steps: int = 0
+    cpus: tuple[ProcessCpus, ...] = ()
 
 
 class Owner(Enum):

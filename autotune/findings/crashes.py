@@ -2,10 +2,11 @@
 
 import re
 import signal
+from collections.abc import Sequence
 from typing import Any
 
 from autotune.core import errors
-from autotune.core.answers import Answer
+from autotune.core.answers import Answer, Setup
 from autotune.core.assumed import classes_argument
 from autotune.core.errors import (
     exhausted_resource,
@@ -15,14 +16,18 @@ from autotune.core.errors import (
 )
 from autotune.core.finding import FIRST_WINDOWS_ERROR, Cause, Code, Death, Origin, OverMemory, Stall
 from autotune.core.job import Job, is_live
-from autotune.core.resources import HOST_MEMORY
+from autotune.core.resources import HOST_MEMORY, RESOURCES
 from autotune.core.units import counted, format_size
 from autotune.findings.circumstances import STEP_PHASES, Circumstances, blaming_restarts, origin_of
+from autotune.findings.holders import naming_holder
 from autotune.findings.odd_samples import non_finite
 from autotune.findings.stalls import STALL_REMEDIES, ends_first, hang
+from autotune.findings.views import naming_views
 from autotune.wire.frames import Raised, format_stack
 from autotune.wire.heartbeat import Phase
+from autotune.wire.memory_notes import MemoryNote
 from autotune.wire.replies import BadSample, NonFinite, RankError
+from autotune.wire.settings import Settings
 
 _NO_ROOM = "The optimizer's state does not fit beside the weights, so no batch size will help."
 _STATE_REMEDY = f"{_NO_ROOM} Use --optimizer sgd, a smaller model, or FSDP in script mode."
@@ -58,6 +63,8 @@ def diagnose(answer: Answer[Any], when: Circumstances) -> Cause:
     told += f"\n{uncaught_errors(answer.output)}"
     if cause.code == "host-memory" and errors.is_commit_limit(told):
         cause = cause.but(advice=_COMMIT_LIMIT_ADVICE).with_remark(_COMMIT_LIMIT)
+    if cause.code in ("host-memory", "shared-memory") and when.settings:
+        cause = _naming_what_held_it(cause, answer.memory_notes, when.settings, when.setup)
     if isinstance(symptom, RankError) and symptom.long_sample:
         cause = cause.but(advice=_LONG_SAMPLE_ADVICE, index=symptom.long_sample.index)
     if getattr(getattr(symptom, "process", symptom), "is_restarting", False):
@@ -70,6 +77,17 @@ def diagnose(answer: Answer[Any], when: Circumstances) -> Cause:
     is_shared = cause.code in ("host-memory", "shared-memory") and cause.index is None
     origin = Origin.WORKERS if is_shared else Origin.TRAINER  # the tuned settings change no other
     return cause.but(origin=origin, batch=(), other_loader=when.other_loader)
+
+
+def _naming_what_held_it(
+    cause: Cause, notes: Sequence[MemoryNote], settings: Settings, setup: Setup
+) -> Cause:
+    ranks, limit_bytes = setup.job.ranks_per_node, RESOURCES[cause.code].limit(setup.limits) or 0
+    readers, batches = ranks * max(1, settings.num_workers), ranks * (settings.queued_batches + 1)
+    cause = naming_views(cause, notes, limit_bytes, batches, readers)
+    if cause.code != "host-memory":
+        return cause
+    return naming_holder(cause, notes, (cause.used_bytes or limit_bytes) / readers)
 
 
 def _by_symptom(answer: Answer[Any], when: Circumstances) -> Cause:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
@@ -11,6 +11,7 @@ from autotune.core.finding import Cause, Origin, loader_name
 from autotune.core.record import Limits
 from autotune.core.resources import HOST_MEMORY, RESOURCES, Owner, Resource, Usage
 from autotune.core.units import format_size
+from autotune.findings.holders import Filling
 from autotune.wire.script_epochs import LoaderUse
 
 _NEVER, _HALVINGS = 1e12, 80
@@ -27,6 +28,8 @@ class Per(Enum):
     READ = "for each sample, even one that was read before"
     READ_IN_AN_EPOCH = "for each sample, until the script frees it at the epoch's end"
     NEW_SAMPLE = "for each new sample, like a cache. It was still growing when the check ended"
+    READ_UNTIL_FULL = "for each sample, until a buffer is full"
+    NEW_SAMPLE_UNTIL_FULL = "for each new sample, until a buffer or a cache is full"
     COPIED_SAMPLE = (
         "for each new sample, through copy-on-read: reading a Python object changes its reference "
         "count, so each forked worker copies its page"
@@ -66,6 +69,16 @@ _REMEDIES: dict[Owner | Per | None, str] = {  # the owner's comes first
 
 
 @dataclass(frozen=True)
+class Bound:
+    """What a growth is predicted to have added, in all readers, once its holders are full."""
+
+    full_bytes: float
+    with_gaps_bytes: float  # at worst, when they have dropped entries for a while
+    reads_to_full: float  # that are still to come
+    is_sure: bool  # that they do stop there
+
+
+@dataclass(frozen=True)
 class Growth:
     resource: Resource
     owner: Owner | None
@@ -73,6 +86,8 @@ class Growth:
     per: Per
     helper: str = ""  # the name of the helper process that has grown most
     loader: LoaderUse | None = None  # whose batches it grows with
+    filling: Filling | None = None  # what holds it, in a dataset or a stream
+    bound: Bound | None = None
 
     @property
     def field(self) -> str:
@@ -90,6 +105,11 @@ class Growth:
         holder = f" in `{use.holder}`" if use and use.holder else ""
         grows_with = self.per.value.format(loader=use and loader_name(use), holder=holder)
         what += f" grows by {resource.shown(self.rate)} {grows_with}. {outlook}"
+        if self.filling:
+            what += f" {self.filling.sentence}"
+            known["location"] = self.filling.holder.location
+            if self.bound or self.filling.holder.shuffles:
+                advice = self.filling.advice
         advice = advice or _REMEDIES.get(self.owner) or _REMEDIES[self.per]
         return Cause("growth", what, advice, **known)
 
@@ -152,10 +172,16 @@ class Projection:
     start: Usage
     limits: Limits
     horizon: Horizon
+    seen_peak: Usage = field(default_factory=Usage)  # no prediction is lower
 
     def used(self, resource: Resource, epoch: float) -> int:
         added = sum(one.added_by(epoch) for one in self.rises if one.growth.resource is resource)
-        return int(resource.peak(self.start) + added)
+        return max(int(resource.peak(self.start) + added), resource.peak(self.seen_peak))
+
+    def times_to_limit(self, growth: Growth) -> float:
+        """Return how often it can grow by its rate, all alone."""
+        limit = growth.resource.limit(self.limits) or math.inf
+        return max(0, limit - growth.resource.peak(self.start)) / growth.rate
 
     def time_to_limit(self, rise: Rise) -> float:
         """Return the epochs until it reaches the limit, with the other rises that share that."""
@@ -185,6 +211,10 @@ class Projection:
             outlook = growth.reaching(limit, self.horizon.when(epoch))
         if not rise.times:
             outlook = "The epoch's length is unknown: give --steps-per-epoch to project this."
+            if limit:
+                samples = float(f"{self.times_to_limit(growth):.2g}")
+                reached = growth.reaching(limit, f"after about {samples:,.0f} samples")
+                outlook = f"{reached} {outlook}"
         severity = "error" if self.is_fatal(rise) else "warning"
         return growth.cause(outlook, severity=severity, epoch=epoch, **known)
 

@@ -10,8 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autotune.core.finding import Death, Stall, Symptom
-from autotune.core.resources import Usage
+from autotune.core.finding import Death, OverMemory, Stall, Symptom
+from autotune.core.resources import ProcessCpus, Usage
+from autotune.monitor.cpus import read_cpus
+from autotune.monitor.last_census import ask_for_census
 from autotune.monitor.limits import Cgroups
 from autotune.monitor.memory import TreeMemory
 from autotune.monitor.processes import find_roles
@@ -19,6 +21,7 @@ from autotune.monitor.stacks import read_stack, request_stack
 from autotune.monitor.stalls import Clock, StallDetector, Timeouts, is_bystander
 from autotune.monitor.system import system
 from autotune.wire.heartbeat import HeartbeatFile, ProcessState
+from autotune.wire.memory_notes import Census, LiveWorkers, MemoryNote, SentViews
 from autotune.wire.real_run import WorkerDied
 from autotune.wire.replies import BadSample
 
@@ -129,11 +132,29 @@ class Monitor(HeartbeatReader):
     def usage(self) -> Usage:
         return self.memory.read(self.processes())
 
+    def cpus(self) -> tuple[ProcessCpus, ...]:
+        return read_cpus(self.processes())
+
+    def memory_notes(self) -> list[MemoryNote]:
+        return [*self.notes[Census], *self.notes[SentViews], *self.notes[LiveWorkers]]
+
     def symptom(self) -> Symptom | None:
         if not self.heartbeats:  # it is still starting, and only its memory can be judged
             return self.memory.over_limit(self.processes())
         found = self.fatal_sample() or self.dead_worker()
-        return found or self.memory.over_limit(self.processes()) or self._stall()
+        return found or self._over_memory() or self._stall()
+
+    def _over_memory(self) -> OverMemory | None:
+        if not (over := self.memory.over_limit(self.processes())):
+            return None
+        known = len(self.notes[Census])
+
+        def has_answered() -> bool:
+            self.fatal_sample()  # reads the new notes
+            return len(self.notes[Census]) > known
+
+        ask_for_census(self.processes(), has_answered)
+        return over
 
     def fatal_sample(self) -> BadSample | None:
         """Read the new notes, and return the first bad sample that the run does not survive."""

@@ -10,20 +10,24 @@ from typing import NamedTuple
 from autotune.core.answers import Setup
 from autotune.core.finding import Cause, Finding
 from autotune.core.record import Limits, Measured
-from autotune.core.resources import HOST_MEMORY, Usage
+from autotune.core.resources import HOST_MEMORY, Reading, Usage
 from autotune.core.units import format_rate, format_size
+from autotune.findings.affinity import CpuLog
+from autotune.monitor.cpus import read_cpus
 from autotune.monitor.limits import SHM
 from autotune.monitor.memory import TreeMemory
 from autotune.monitor.system import system
 from autotune.watch.forecast import Moment, Timeline, forecasts, last_readings
 from autotune.watch.log import RunLog
 from autotune.watch.trainers import TrainerReader
+from autotune.wire.heartbeat import ProcessState
 from autotune.wire.real_run import Counters
 
 _WINDOW_S, _WINDOW_BATCHES = 5.0, 4  # a window has at least both
 # Every window must be slow, so that one checkpoint, compilation or suspension does not count.
 _WINDOWS, _SLOW_SHARE, _RECOVERED_SHARE = 3, 0.65, 0.85
 _READINGS_PER_FORECAST = 4
+_CPU_CHECK_EVERY = 16  # readings, after as many at the start
 # A forecast is printed again once the time left has fallen to a quarter, but not under a minute.
 _REPEAT_SHARE, _MIN_REPEAT_S = 0.25, 60.0
 _NEAR_LIMIT_SHARE = 0.9
@@ -105,6 +109,7 @@ def _position(counters: Counters) -> float:
 class Measurements:
     def __init__(self, setup: Setup, root_pid: int, log: RunLog) -> None:
         self._job, self._log, host = setup.job, log, setup.host
+        self._setup, self.cpus = setup, CpuLog()
         self._memory = TreeMemory(root_pid, (), host.allowed_bytes)
         self.limits = Limits(host_bytes=host.allowed_bytes, shm_bytes=host.shm_free_bytes)
         self.timeline, self.peak, self._readings = Timeline(), Usage(), 0
@@ -130,7 +135,8 @@ class Measurements:
         if not self._readings:
             self._memory.count_libraries()
         self._readings += 1
-        usage = self._memory.estimate([p for one in trainers for p in one.with_workers()])
+        processes = [process for one in trainers for process in one.with_workers()]
+        usage = self._memory.estimate(processes)
         self.peak = self.peak.highest(usage)
         # The others wait for a rank with a slow loader in their step, so go by that rank.
         counters = max((one.counters for one in trainers), key=lambda one: one.wait_ns)
@@ -141,9 +147,16 @@ class Measurements:
         if self._slowdown and (finding := self._slowdown.add(self._slowest)):
             self._log.add(finding.but(epoch=self.epoch))
         self._warn_if_over_the_limit(usage)
+        if self._readings < _CPU_CHECK_EVERY or self._readings % _CPU_CHECK_EVERY == 0:
+            self._check_cpus(processes, usage)
         if self._readings % _READINGS_PER_FORECAST == 1:
             self._read_limits(trainers[0].pid, usage)
             self._forecast(self._planned_epochs(counters))
+
+    def _check_cpus(self, processes: Sequence[ProcessState], usage: Usage) -> None:
+        self.cpus.add(None, [Reading(usage, cpus=read_cpus(processes))], self._setup)
+        if cause := self.cpus.cause(self._setup):
+            self._log.add(cause.finding(), "affinity")
 
     def _wait_s(self, time_s: float, trainers: Sequence[TrainerReader]) -> float:
         """Return the time spent waiting for data. A trainer counts a wait only once it ends."""

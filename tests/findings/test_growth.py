@@ -12,7 +12,7 @@ from autotune.core.units import GIB, MIB
 from autotune.findings.growth import GrowthTable, steady_slope
 from autotune.findings.projection import Growth, Horizon, Per, Projection, Rise
 from autotune.stages.rehearsal.epochs import Observations
-from autotune.stages.rehearsal.growth import LoaderGrowth
+from autotune.stages.rehearsal.loader_growth import LoaderGrowth
 from autotune.wire.replies import DeviceInfo, Workload
 from autotune.wire.settings import Settings
 

@@ -1,6 +1,7 @@
 """What /proc tells about a process."""
 
 import contextlib
+import functools
 import os
 import platform
 import re
@@ -41,15 +42,25 @@ def _system_call(pid: int, thread: int | str) -> list[int]:
     return [int(word, 0) for word in words if word != "running"]
 
 
-def _system_calls(pid: int) -> list[list[int]]:
+def _own_threads(pid: int) -> list[str]:
+    """Return its threads, but for the one that dltune adds."""
     try:
         threads = os.listdir(f"/proc/{pid}/task")  # noqa: PTH208
     except OSError:
         return []
-    own = (
+    return [
         t for t in threads if t == str(pid) or _read(pid, f"task/{t}/comm").strip() != STACK_THREAD
-    )
-    return [_system_call(pid, thread) for thread in own]
+    ]
+
+
+def _system_calls(pid: int) -> list[list[int]]:
+    return [_system_call(pid, thread) for thread in _own_threads(pid)]
+
+
+@functools.cache
+def _cpus_by_numa_node() -> list[set[int]]:
+    folders = Path("/sys/devices/system/node").glob("node[0-9]*")
+    return [{int(cpu.name[3:]) for cpu in folder.glob("cpu[0-9]*")} for folder in folders]
 
 
 class LinuxReader(SystemReader):
@@ -65,6 +76,14 @@ class LinuxReader(SystemReader):
 
     def usable_cpus(self) -> list[int]:
         return sorted(os.sched_getaffinity(0))
+
+    def thread_count(self, pid: int) -> int | None:
+        return len(_own_threads(pid))
+
+    def numa_nodes(self) -> list[set[int]]:
+        usable = set(self.usable_cpus())
+        nodes = [cpus & usable for cpus in _cpus_by_numa_node() if cpus & usable]
+        return nodes if len(nodes) > 1 else []
 
     def is_running(self, pid: int) -> bool:
         text = _try_to_read(pid, "stat")  # polled often, and psutil takes several times as long

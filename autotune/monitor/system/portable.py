@@ -61,6 +61,19 @@ class SystemReader:
     def usable_cpus(self) -> list[int]:
         return list(range(os.cpu_count() or 1))
 
+    def affinity(self, pid: int) -> tuple[int, ...] | None:
+        """Return the CPUs that its main thread may run on. macOS has no such thing."""
+        read = getattr(psutil.Process, "cpu_affinity", None)
+        cpus = ask(pid, read, None) if read else None
+        return tuple(sorted(cpus)) if cpus else None
+
+    def thread_count(self, pid: int) -> int | None:
+        return ask(pid, psutil.Process.num_threads, 0)
+
+    def numa_nodes(self) -> list[set[int]]:
+        """Return the usable CPUs of each, if there are several."""
+        return []
+
     def host_memory(self) -> tuple[int, int]:
         """Return the total and the free bytes of the memory that this system runs out of."""
         memory = psutil.virtual_memory()

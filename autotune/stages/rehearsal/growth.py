@@ -1,22 +1,27 @@
-"""What kind of growth a rehearsal has seen, and what it means for the real run."""
+"""The further epochs that tell a leak from a cache, and show where a rise ends."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
-from autotune.core.finding import Cause, Origin
+from autotune.core.answers import TrialFailed
+from autotune.core.finding import Cause
 from autotune.core.record import Limits
-from autotune.core.resources import DEVICE_MEMORY, HOST_MEMORY, Owner, Reading, Usage
+from autotune.core.resources import HOST_MEMORY, Owner
 from autotune.core.units import GIB
 from autotune.findings.growth import GrowthTable
-from autotune.findings.projection import LOOP_REMEDY, Growth, Per, Projection, Rise
+from autotune.findings.projection import Growth, Per
+from autotune.findings.views import carried_storages
 from autotune.stages.rehearsal.epochs import PAUSES, EpochRunner, Observations
+from autotune.stages.rehearsal.loader_growth import LoaderGrowth
 from autotune.wire.requests import Order, RepeatedBatches, UnreadBatches
 
 _FRAGMENTED_BATCHES = 16  # for each process that reads
-_MAX_LEAKED_BYTES, _MAX_CACHED_BYTES = GIB // 2, 2 * GIB
-_LEAKED_SHARE = 0.25  # of the room that is left under a limit
+_MAX_LEAKED_BYTES, _MAX_CACHED_BYTES = GIB // 2, 4 * GIB
+# Of the room that is left under a limit. Only passing it shows that a stream does not end sooner.
+_LEAKED_SHARE, _FILLED_SHARE, _NEARLY_THE_LIMIT, _PAST_THE_LIMIT = 0.25, 0.5, 0.85, 1.2
+# Times the reads that fill a holder: to see that it stops, and until its gaps have formed.
+_ROUNDS_TO_BE_SURE, _ROUNDS_FOR_GAPS = 1.6, 3.5
 
 
 def leak_allowed_bytes(limits: Limits, used_bytes: int) -> float:
@@ -78,123 +83,47 @@ def _may_be_fragments(seen: Observations, is_complete: bool) -> bool:
 
 
 def read_further(epochs: EpochRunner, whole_epoch: Order) -> None:
-    """Read more new samples, so that a cache which would exceed the limit can level off."""
-    seen, context = epochs.seen, epochs.context
-    report, limit_bytes = seen.long_epoch, seen.setup.limits.host_bytes
-    caches = [one for one in LoaderGrowth(seen).fatal_caches() if one.resource is HOST_MEMORY]
-    if not (report and caches and limit_bytes) or report.complete:
+    """Read more new samples, until memory that is still rising has levelled off or is too much."""
+    seen, context, report = epochs.seen, epochs.context, epochs.seen.long_epoch
+    if not report or report.complete or not (more_reads := _reads_to_settle(seen)):
         return
-    context.log.doing("a cache is still growing: reading more samples")
-    last, rate = GrowthTable(seen.readings).fresh[-1], sum(cache.rate for cache in caches)
-    more_reads = min(_MAX_CACHED_BYTES, (limit_bytes - last.usage.peak_bytes) / 2) / rate
-    batches = round(report.batches * (1 + more_reads / last.new_reads))
+    context.log.doing("memory is still rising: reading more samples")
+    reads = GrowthTable(seen.readings).fresh[-1].new_reads
+    batches = round(report.batches * (1 + more_reads / reads))
     order = whole_epoch if isinstance(whole_epoch, UnreadBatches) else UnreadBatches()
     order = replace(order, batches=min(batches, order.batches or batches))
     max_s = min(context.pace.cache_filling_s, context.budget.left_s / 2)
-    epochs.run(epochs.long_request(order, max_s), is_new=True)
+    try:
+        further = epochs.run(epochs.long_request(order, max_s), is_new=True).reply
+    except TrialFailed as failed:
+        epochs.add_readings(failed.so_far, is_new=True)
+        raise
+    if further.complete and further.batches < batches:
+        seen.memory.whole_epoch_samples = further.samples
 
 
-class LoaderGrowth:
-    """A script's own epochs may have ``emptied`` fields of Usage, or ``explained`` their growth."""
+def check_views(seen: Observations) -> Iterator[Cause]:
+    queued = min(seen.settings.queued_batches, seen.epoch_batches or math.inf)
+    batches = int(queued) * seen.setup.job.ranks_per_node
+    if cause := carried_storages(seen.memory.notes, seen.setup, batches, seen.peak):
+        yield cause
 
-    def __init__(
-        self, seen: Observations, emptied: Collection[str] = (), explained: Collection[str] = ()
-    ) -> None:
-        self._seen, self._settings, table = seen, seen.settings, GrowthTable(seen.readings)
-        growths = [
-            replace(growth, per=Per.READ_IN_AN_EPOCH) if growth.field in emptied else growth
-            for growth in table.growths()
-            if growth.field not in explained
-        ]
-        reads, report = seen.epoch_samples or 0, seen.long_epoch
-        if reads and report:  # one read is a whole batch where the loader does not collate
-            reads = round(reads * min(1, report.reads / report.samples))
-        self._epoch_reads = reads * seen.setup.job.ranks_per_node
-        rows = table.fresh or table.epoch_ends[-1:]
-        self._start = seen.with_sampler(self._before(growths, rows[0]) if growths else seen.peak)
-        rises = [self._rise(growth) for growth in growths]
-        self.projection = Projection(rises, self._start, seen.setup.limits, seen.horizon)
 
-    def _before(self, growths: Sequence[Growth], reading: Reading) -> Usage:
-        """Return a reading's usage, less what the rehearsal's own epochs had leaked by then."""
-        restarts = self._settings.num_workers and not self._settings.persistent_workers
-        reads, usage = reading.new_reads if restarts else reading.reads, reading.usage
-        for growth in growths:
-            field = growth.field if growth.resource.is_count else growth.resource.usage_field
-            times = {Per.READ: reads, Per.EPOCH: reading.epoch - 1}.get(growth.per, 0)
-            left: Any = max(0, getattr(usage, field) - int(growth.rate * times))
-            usage = replace(usage, **{field: left})
-        return usage
-
-    def _outlasts_epochs(self, growth: Growth) -> bool:
-        return self._settings.persistent_workers or growth.owner is not Owner.WORKERS
-
-    def _is_the_loops(self, growth: Growth) -> bool:
-        """Whether it is in a trainer that reads no samples."""
-        return bool(self._settings.num_workers) and growth.owner is Owner.TRAINER
-
-    def _rise(self, growth: Growth) -> Rise:
-        if growth.per is Per.EPOCH:
-            return Rise(growth, times=1)
-        samples, outlasts = self._epoch_reads, self._outlasts_epochs(growth)
-        if growth.per is Per.READ:
-            return Rise(growth, samples, lasts=math.inf if outlasts else 1)
-        workers = self._settings.num_workers if growth.owner is Owner.WORKERS else 1
-        readers = workers if outlasts and self._seen.setup.workload.can_replay else 1
-        most = workers * self._start.trainer_bytes if growth.per is Per.COPIED_SAMPLE else math.inf
-        return Rise(growth, samples, lasts=1, readers=readers, most=most)
-
-    def _caches(self) -> Iterator[Rise]:
-        """Leave out the loop's, which hold such things as kernels and not samples."""
-        for rise in self.projection.rises:
-            if rise.growth.per is Per.NEW_SAMPLE and not self._is_the_loops(rise.growth):
-                yield rise
-
-    def fatal_caches(self) -> list[Growth]:
-        return [rise.growth for rise in self._caches() if self.projection.is_fatal(rise)]
-
-    def unproven_caches(self) -> Iterator[str]:
-        """A replay cannot tell a cache that fits from a leak on each miss of a bounded one."""
-        for cache in self._caches():
-            leak = self._rise(replace(cache.growth, per=Per.READ))
-            rises = [leak if one is cache else one for one in self.projection.rises]
-            with_leak = replace(self.projection, rises=rises)
-            if with_leak.is_fatal(leak) and not self.projection.is_fatal(cache):
-                epoch = math.ceil(with_leak.time_to_limit(leak))
-                yield (
-                    "whether what grew with each new sample stops once all are read, as a cache "
-                    f"does: if not, it reaches the limit in epoch {epoch:,}"
-                )
-
-    def causes(self) -> Iterator[tuple[Growth, Cause]]:
-        for rise in filter(self._is_worth_telling, self.projection.rises):
-            growth, used_bytes = rise.growth, None
-            if growth.resource is HOST_MEMORY:
-                used_bytes = self.projection.used(HOST_MEMORY, self._seen.horizon.epochs)
-            is_in_step = self._is_the_loops(growth) or growth.resource is DEVICE_MEMORY
-            advice = LOOP_REMEDY if is_in_step and growth.per is Per.READ else None
-            known = {"advice": advice, "origin": self._origin(growth), "used_bytes": used_bytes}
-            yield growth, self.projection.cause(rise, **known)
-
-    def _is_worth_telling(self, rise: Rise) -> bool:
-        growth = rise.growth
-        if growth.per is Per.NEW_SAMPLE:
-            return growth in self.fatal_caches()
-        if self.projection.is_fatal(rise):
-            return True
-        if growth.per is Per.READ_IN_AN_EPOCH:
-            return False
-        has_size = self._epoch_reads or growth.per is Per.COPIED_SAMPLE
-        return self.projection.is_notable(rise) or not (growth.resource is HOST_MEMORY and has_size)
-
-    def _origin(self, growth: Growth) -> Origin:
-        is_per_epoch = growth.per is Per.EPOCH
-        if growth.per is Per.READ_IN_AN_EPOCH or (
-            growth.owner is Owner.HELPER and not is_per_epoch
-        ):
-            return Origin.TRAINER
-        is_outside_workers = self._settings.num_workers and growth.owner is not Owner.WORKERS
-        if growth.resource is DEVICE_MEMORY or is_outside_workers:
-            return Origin.WORKERS if is_per_epoch else Origin.TRAINER
-        is_leak = is_per_epoch or growth.per is Per.READ
-        return Origin.READS if is_leak and self._outlasts_epochs(growth) else Origin.WORKERS
+def _reads_to_settle(seen: Observations) -> float:
+    """Return how many more reads would show what becomes of the growths that are in doubt."""
+    growths, limit_bytes = LoaderGrowth(seen).in_doubt(), seen.setup.limits.host_bytes
+    if not (growths and limit_bytes):
+        return 0
+    last, share = GrowthTable(seen.readings).fresh[-1], _FILLED_SHARE
+    if limit_bytes == seen.setup.job.max_memory:  # so the host has more
+        share = _NEARLY_THE_LIMIT if seen.epoch_samples else _PAST_THE_LIMIT
+    room_bytes = limit_bytes - last.usage.peak_bytes
+    reads = min(_MAX_CACHED_BYTES, share * room_bytes) / sum(one.rate for one in growths)
+    bounds = [one.bound for one in growths if one.bound]
+    to_full = max((one.reads_to_full for one in bounds), default=0)
+    if len(bounds) < len(growths) or to_full > reads:
+        return reads
+    start_bytes = GrowthTable(seen.readings).fresh[0].usage.peak_bytes
+    is_tight = start_bytes + sum(one.with_gaps_bytes for one in bounds) > limit_bytes
+    rounds = _ROUNDS_FOR_GAPS if is_tight else _ROUNDS_TO_BE_SURE
+    return rounds * (last.new_reads + to_full) - last.new_reads

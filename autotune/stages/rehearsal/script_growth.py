@@ -9,6 +9,7 @@ from autotune.core.answers import Answer, TrialFailed
 from autotune.core.errors import GuardRefused, OutOfTime
 from autotune.core.finding import Cause, Code, Origin
 from autotune.core.resources import (
+    DEVICE_MEMORY,
     HOST_MEMORY,
     OPEN_FILES,
     SHARED_MEMORY,
@@ -18,6 +19,8 @@ from autotune.core.resources import (
     held_resources,
 )
 from autotune.findings.growth import GrowthTable, rise_of, slope_of, steady_slope
+from autotune.findings.holders import Trend, censuses_in, trend
+from autotune.findings.piles import Pile, piles
 from autotune.findings.projection import Growth, Per, Projection, Rise
 from autotune.stages.context import Context
 from autotune.stages.rehearsal.epochs import Observations, planned_batches, unconfirmed
@@ -30,6 +33,7 @@ _GONE_SHARE = 0.3  # of the rise that was expected
 _BOUNDED_SHARE = 0.8  # of a longer epoch's batches: a loop that keeps fewer has a bound
 _KEPT_RESOURCES = (HOST_MEMORY, SHARED_MEMORY, OPEN_FILES)  # what a batch from a worker holds
 _KEPT = (Per.KEPT_BATCH, Per.KEPT_BATCH_IN_AN_EPOCH)
+_GROWN_BY_WORKERS = {HOST_MEMORY.owners[Owner.OTHER_WORKERS], OPEN_FILES.owners[Owner.TRAINER]}
 _MIN_KEPT_BATCHES, _NEARLY_ALL = 4, 0.9
 _UNSHARED_REMEDY = "Keep less, or empty it after each epoch."
 _CYCLE_REMEDY = "itertools.cycle keeps every batch. Use `while True: yield from loader` instead."
@@ -44,7 +48,9 @@ class ScriptGrowth:
         assert answer.script is not None
         self._context, self._seen, self._plan = context, seen, plan
         self._report = report = answer.script
-        self._readings = answer.readings
+        self._readings, self._notes = answer.readings, answer.memory_notes
+        self._ran_out = bool(answer.symptom)
+        context.cpus.add(None, answer.readings, seen.setup)
         self._in_long_epoch = GrowthTable(seen.readings).growths()
         self._stretched: dict[int, Answer[Any] | None] = {}
         # Whether its epoch is a count of steps, and not one iteration of the training loader.
@@ -58,6 +64,10 @@ class ScriptGrowth:
         self.freed_each_epoch: set[Code] = set()  # resources, by the code for running out
 
     def run(self) -> Iterator[Cause]:
+        for pile in piles(self._notes, self._ran_out):
+            if use := self._report.loaders.get(pile.loader):
+                self.explained |= _GROWN_BY_WORKERS
+                yield self._piling_up(pile, use)
         for number in self._report.loaders:
             for cause in self._kept_for_good(number) or self._kept_for_an_epoch(number):
                 self.explained |= {one.owners[Owner.TRAINER] for one in (HOST_MEMORY, OPEN_FILES)}
@@ -72,10 +82,30 @@ class ScriptGrowth:
                     yield cause
         self._note_what_is_emptied()
 
+    def _projection(self, rises: list[Rise]) -> Projection:
+        start = self._readings[0].usage if self._readings else Usage()
+        return Projection(rises, start, self._seen.setup.limits, self._horizon)
+
+    def _piling_up(self, pile: Pile, use: LoaderUse) -> Cause:
+        """Each set of workers takes memory, and descriptors in the trainer."""
+        rises, ends = [], [row for row in self._readings if row.epoch]
+        for resource, owner in ((HOST_MEMORY, None), (OPEN_FILES, Owner.TRAINER)):
+            growth = Growth(resource, owner, 0, Per.EPOCH)
+            rate = slope_of(ends, growth.field, "epoch", 0) or _mean_rise(ends, growth.field) or 0
+            if rate > 0:
+                rises.append(Rise(replace(growth, rate=rate), times=1))
+        known: dict[str, Any] = {"origin": Origin.TRAINER, "location": use.location}
+        cause = Cause("growth", "", pile.advice(use), severity="warning", **known)
+        if rises:
+            projection = self._projection(rises)
+            first = min(rises, key=projection.time_to_limit)
+            cause = projection.cause(first, advice=cause.advice, **known)
+        severity = "error" if self._ran_out else cause.severity
+        return cause.but(what=f"{pile.sentence(use)} {cause.what}".rstrip(), severity=severity)
+
     def _causes(self, rises: list[Rise], **known: Any) -> list[Cause]:
         """Return a cause for the rise that reaches its limit first, unless all are harmless."""
-        start = self._readings[0].usage if self._readings else Usage()
-        projection = Projection(rises, start, self._seen.setup.limits, self._horizon)
+        projection = self._projection(rises)
         limited = [one for one in rises if one.growth.resource.limit(projection.limits)]
         first = min(limited, key=projection.time_to_limit, default=None)
         if not first or projection.time_to_limit(first) == math.inf:
@@ -166,7 +196,29 @@ class ScriptGrowth:
         is_bounded = 0 < use.kept_in_pass.batches < _BOUNDED_SHARE * (use.cut_to or 0)
         return not (is_whole or is_bounded)
 
+    def _trends(self, growth: Growth) -> Iterator[tuple[LoaderUse, Trend]]:
+        """Yield what the readers hold, for each loader that is read where the growth is."""
+        for number, use in self._report.loaders.items():
+            reader = Owner.OTHER_WORKERS if use.settings.num_workers else Owner.TRAINER
+            is_there = reader is growth.owner and (number or reader is Owner.TRAINER)
+            if is_there and (found := trend(censuses_in(self._notes, number))):
+                yield use, found
+
+    def _levels_off(self, use: LoaderUse, found: Trend) -> bool:
+        """Whether only bounded holders grow, and they fit when they are full."""
+        if found.unbounded or not found.is_explained_by_bounds:
+            return False
+        readers = max(1, use.settings.num_workers) * self._seen.setup.job.ranks_per_node
+        full_bytes = found.coming_gap_bytes + sum(one.full_bytes for one in found.bounded)
+        limit_bytes = self._seen.setup.limits.host_bytes or math.inf
+        return self._readings[0].usage.peak_bytes + readers * full_bytes < limit_bytes
+
     def _leak(self, growth: Growth) -> Iterator[Cause]:
+        for use, found in self._trends(growth) if growth.resource is not DEVICE_MEMORY else ():
+            if growth.resource is HOST_MEMORY and self._levels_off(use, found):
+                return
+            filling = found.keeper_of_files if growth.resource.is_count else found.culprit
+            growth = replace(growth, filling=growth.filling or filling)
         cut = [number for number, use in self._report.loaders.items() if use.cut_to]
         cut = [number for number in cut if number or growth.owner is not Owner.OTHER_WORKERS]
         if not self._causes([Rise(growth, max(map(self._scale, cut), default=1))]):

@@ -70,6 +70,9 @@ class Adviser:
         if self._profile or self._why_not or self._is_fed(pick):
             return None
         context = self._context
+        if context.cpus.confinement:
+            self._why_not = "the workers' CPU affinity is to be fixed first"
+            return None
         if not (request := self._request(pick, context.budget.left_s - reserve_s)):
             self._why_not = "that would have taken too much of the time"
             return None
@@ -126,6 +129,8 @@ class Adviser:
 
     def record_fields(self, pick: Settings, rehearsal: RehearsalResult) -> dict[str, Any]:
         model, rate = self._race.space.model, self._measured(pick).samples_per_s or 0.0
+        if self._context.cpus.confinement and not self._is_fed(pick):
+            return {}  # the rate says nothing of what the dataset costs, or of the CPUs it needs
         if self._is_fed(pick) or not self._profile:
             return {"needs": self._needs(Outlook(model, pick, rate), pick, rehearsal)}
         profile = _incurred(self._profile, pick)
