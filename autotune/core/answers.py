@@ -10,6 +10,7 @@ from autotune.core.job import Job
 from autotune.core.record import Limits, Machine
 from autotune.core.resources import Host, Reading, Usage
 from autotune.wire.delivery import Delivery, StepCount
+from autotune.wire.memory_notes import MemoryNote
 from autotune.wire.replies import BadSample, Fingerprint, Lengths, Load, Workload
 from autotune.wire.requests import ReplyT
 from autotune.wire.script_epochs import LoaderUse, ScriptReport
@@ -91,6 +92,7 @@ class Answer(Generic[ReplyT]):
     loader: int = 0  # that the trainer was using
     symptom: Symptom | None = None
     output: str = ""  # the end of what the processes printed, if there is a symptom
+    memory_notes: list[MemoryNote] = field(default_factory=list)
 
     @property
     def reply(self) -> ReplyT:

@@ -205,6 +205,7 @@ class Session:
             helper=names.get(helper) or system.name(helper) if helper else "",
             loader=told.loader,
             steps=told.steps,
+            cpus=self.monitor.cpus(),
         )
         self._readings.append(reading)
 
@@ -253,6 +254,7 @@ class Session:
             loader=max((one.loader for one in told), default=0),
             symptom=symptom and (fatal_sample or symptom),
             output=self._output() if symptom else "",
+            memory_notes=monitor.memory_notes(),
         )
 
     def stop_reading(self) -> list[Path]:

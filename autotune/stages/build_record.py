@@ -44,7 +44,8 @@ def build_record(
         job = job.model_copy(update={"device": job.device or workload.device.kind})
     held = held_back.not_yet_told(context.runner.guard_findings, findings)
     of_device = (throttled(throttled_by), device_shared(setup.others_utilization))
-    stored = dict.fromkeys(one.finding() for one in (*findings, *held, *of_device) if one)
+    of_cpus = context.cpus.cause(setup)
+    stored = dict.fromkeys(one.finding() for one in (*findings, *held, *of_device, of_cpus) if one)
     skipped = [*system.missing_guards(), *skipped_checks, *_not_checked(workload, throttled_by)]
     skipped += context.runner.unguarded
     skipped += rehearsal.peak.not_checked() if rehearsal else []
@@ -65,6 +66,7 @@ def build_record(
         loader_location=script.location if script else None,
         tuned_loader=StoredMark(**asdict(script.mark)) if script and script.mark else None,
         trials=context.log.trials,
+        workers=context.cpus.workers(settings) if settings else None,
         findings=sorted(stored, key=lambda one: _SEVERITY_ORDER[one.severity]),
         coverage=rehearsal.coverage if rehearsal else Coverage(),
         projected_host_bytes=list(rehearsal.projected_host_bytes) if rehearsal else [],

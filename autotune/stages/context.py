@@ -13,6 +13,7 @@ from autotune.core.events import Listener
 from autotune.core.finding import Cause
 from autotune.core.record import StoredTrial
 from autotune.core.resources import Host, Usage
+from autotune.findings.affinity import CpuLog
 from autotune.findings.odd_samples import OddLabels
 from autotune.monitor.stalls import AwakeClock
 from autotune.stages import pace
@@ -162,6 +163,7 @@ class Context:
     setup: Setup
     odd_labels: OddLabels = field(default_factory=OddLabels)
     pace: Pace = field(default_factory=lambda: pace.PACE)  # read late: tests replace it
+    cpus: CpuLog = field(default_factory=CpuLog)
 
     def started(self) -> Context:
         self.log.doing("importing torch, and building the dataset and model")

@@ -92,6 +92,7 @@ class Trials:
     def _measurement(self, request: Measure, answer: Answer[Timing]) -> Measurement:
         setup, settings, timing = self._context.setup, request.settings, answer.reply
         self._context.odd_labels.add(settings, answer)
+        self._context.cpus.add(settings, answer.readings, setup)
         if not (samples := timing.round_ends[-1][0]):
             raise empty_epoch(settings)
         read_batches = timing.batches + 2 * settings.queued_batches + 1

@@ -222,6 +222,7 @@ class Watcher:
             measured=measurements.measured(),
             machine=plan.setup.machine,
             limits=measurements.limits,
+            workers=measurements.cpus.workers(None),
             loader_location=applied.location if applied else None,
             baseline=applied.before.dataloader() if applied else {},
             findings=findings,

@@ -21,6 +21,7 @@ _TRAINER_PLACE = 2  # the places before it hold the instructions
 STACK_SIGNAL: int | None = (
     signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR1", None)
 )
+JOB_CPUS_VARIABLE = "DLTUNE_CPUS"  # set by the start-up hook, before any import can bind it
 STACK_THREAD = "dltune-stacks"  # the thread that gives stacks where no signal does
 OUTPUT_IS_BLOCKED = "Output is blocked"  # heads a stack, where there is no such signal
 
@@ -82,6 +83,7 @@ class Instructions(ctypes.Structure):
             *("channels", "epoch", "steps"),  # so far
             *("fed_batches", "begun_steps"),  # of a script's loop, so far
             "can_recover",  # in a real run: the trainer replaces these workers if one dies
+            "job_cpus",  # that the command could use as Python started; 0 if unknown
         )
     )
 
@@ -100,6 +102,7 @@ class ProcessState:
     loader: int = 0
     is_restarting: bool = False  # a worker that replaces an earlier one, and has read nothing yet
     is_closing: bool = False
+    job_cpus: int = 0
 
     @property
     def loading(self) -> bool:
@@ -169,7 +172,7 @@ class HeartbeatFile:
             index = None if beat.index == NO_INDEX else beat.index
             state = (beat.pid, Phase(beat.phase), index, beat.progress, beat.reads)
             is_restarting = worker is not None and told.starts > 1 and not beat.progress
-            flags = (is_restarting, bool(told.is_closing))
+            flags = (is_restarting, bool(told.is_closing), told.job_cpus)
             found.append(ProcessState(self.rank, worker, *state, told.loader, *flags))
         return found + [one for channel in self.channels() for one in channel.processes()[1:]]
 

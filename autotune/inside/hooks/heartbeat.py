@@ -13,6 +13,7 @@ from pathlib import Path
 
 from autotune.wire.frames import frames_of
 from autotune.wire.heartbeat import (
+    JOB_CPUS_VARIABLE,
     NO_INDEX,
     OUTPUT_IS_BLOCKED,
     STACK_SIGNAL,
@@ -47,6 +48,8 @@ def start_heartbeat(
             answer_through_pipe(path, stack_file)
     else:
         faulthandler.register(STACK_SIGNAL, stack_file)
+    if worker is None:
+        heartbeats.instructions.job_cpus = int(os.environ.get(JOB_CPUS_VARIABLE, 0))
     heartbeat = heartbeats.of(worker)
     heartbeat.index, heartbeat.phase, heartbeat.pid = NO_INDEX, Phase.STARTING, pid
     return heartbeat

@@ -17,8 +17,10 @@ import torch
 
 from autotune.inside import batches, lengths
 from autotune.inside.hooks.tracer import ReadWrapper, Tracer
+from autotune.inside.loader.census import Censuses
 from autotune.inside.loader.file_races import inherited_files, pausing_after_seeks
 from autotune.inside.loader.indices import Thinned, read_count
+from autotune.inside.loader.sent_views import Views
 from autotune.wire.appending import set_lock
 from autotune.wire.heartbeat import HeartbeatFile, Mode, Phase
 from autotune.wire.replies import Fingerprint, Load
@@ -40,7 +42,7 @@ def trial_tracer(
 ) -> Tracer:
     """Return a tracer that is installed in this process."""
     wrappers = (_CpuTimes, _Thinning, _OneByOne, _IndexLocks, _Fingerprints, _Lengths, _LoadTimes)
-    tracer = Tracer(heartbeats, worker, dataset, (*wrappers, *innermost))
+    tracer = Tracer(heartbeats, worker, dataset, (Censuses, Views, *wrappers, *innermost))
     tracer.install()
     return tracer
 

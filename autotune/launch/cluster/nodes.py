@@ -157,6 +157,7 @@ def _merged(answers: list[Answer[ReplyT]]) -> Answer[ReplyT]:
         step_counts=[one for answer in answers for one in answer.step_counts],
         is_disturbed=any(answer.is_disturbed for answer in answers),
         script=answers[0].script,
+        memory_notes=answers[0].memory_notes,  # process ids tell readers apart only on one node
     )
 
 

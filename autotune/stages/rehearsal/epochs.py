@@ -12,6 +12,7 @@ from autotune.core.resources import Reading, Usage
 from autotune.core.sameness import Doubt
 from autotune.findings.projection import Horizon
 from autotune.stages.context import Context
+from autotune.stages.rehearsal.memory_log import MemoryLog
 from autotune.stages.trials import empty_epoch
 from autotune.tune import estimates
 from autotune.wire.replies import EpochReport, Lengths
@@ -82,6 +83,7 @@ class Observations:
     shapes_vary: bool = False
     is_used_up: bool = False  # the stream gives nothing in a second epoch
     lengths: list[Lengths] = field(default_factory=list)
+    memory: MemoryLog = field(default_factory=MemoryLog)
 
     @property
     def saw_whole_epoch(self) -> bool:
@@ -224,6 +226,8 @@ class EpochRunner:
     def _add(self, answer: Answer[Any], is_new: bool) -> None:
         seen = self.seen
         self.context.odd_labels.add(seen.settings, answer)
+        self.context.cpus.add(seen.settings, answer.readings, seen.setup)
+        seen.memory.add(answer, is_new)
         seen.peak = seen.peak.highest(answer.peak)
         seen.shapes_vary |= bool(answer.lengths)
         if is_new or seen.setup.workload.can_replay:  # a stream's repeats cannot be told apart

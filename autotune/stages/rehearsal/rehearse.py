@@ -20,6 +20,7 @@ from autotune.stages.rehearsal.epochs import (
     causes_in,
     unconfirmed,
 )
+from autotune.stages.rehearsal.loader_growth import LoaderGrowth
 from autotune.stages.rehearsal.sameness import SamenessCheck
 from autotune.stages.rehearsal.samples import LabelCheck, SampleChecks
 from autotune.stages.rehearsal.script_epochs import ScriptEpochs, runs_own_epochs
@@ -116,6 +117,7 @@ class Rehearsal:
         self._has_followed_growth = True
         yield from reading.check_second_epoch(self._epochs)
         self._start_remaining_epochs()
+        yield from growth.check_views(self._seen)
         if noted:
             yield from self._check_sameness(noted)
         if not self._errors():
@@ -184,7 +186,7 @@ class Rehearsal:
         )
         return result.settle(of_loader, self._of_script, known)
 
-    def _growth_results(self, grown: growth.LoaderGrowth) -> Results:
+    def _growth_results(self, grown: LoaderGrowth) -> Results:
         may_level_off = self._is_cut_short and not self._has_followed_growth
         for one, cause in grown.causes():
             may_be_freed = self._lacks_script_epochs and one.owner is not Owner.WORKERS
@@ -203,7 +205,7 @@ class Rehearsal:
         seen, results = replace(self._seen, peak=self._peak()), self._settled([*self._decided()])
         script, survived = self._script, self._samples.survived
         shown = (script.growth.emptied, script.growth.explained) if script and script.growth else ()
-        grown = growth.LoaderGrowth(seen, *shown)
+        grown = LoaderGrowth(seen, *shown)
         results += self._growth_results(grown)
         peak = seen.with_sampler(seen.peak) if seen.readings else seen.peak
         results += result.check_memory(seen, peak, survived, bool(errors_in(causes_in(results))))

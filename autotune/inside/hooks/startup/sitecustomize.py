@@ -53,6 +53,8 @@ def _takes_guards() -> bool:
 
 
 if _takes_guards():
+    if _POLICY and hasattr(os, "sched_getaffinity"):  # after taskset, and before any import
+        os.environ.setdefault("DLTUNE_CPUS", str(len(os.sched_getaffinity(0))))
     for _guard in _GUARDS:
         _imported(_guard).install()
 if _POLICY and sys.version_info >= (3, 7):

@@ -15,6 +15,7 @@ from autotune.inside.driver.device import Device, open_device, open_script_devic
 from autotune.inside.hooks.workers import note
 from autotune.inside.link import Link
 from autotune.inside.script.own_epochs.history import LoaderHistory
+from autotune.inside.script.own_epochs.live_workers import WorkerCount
 from autotune.wire.files import PLAN_VARIABLE, read_plan
 from autotune.wire.frames import is_users_file, running_frames
 from autotune.wire.replies import Pause
@@ -92,6 +93,7 @@ class ScriptProgress:
         self._link, self._plan, self._histories, self.reports = link, plan, histories, reports
         self._lock = threading.RLock()  # a script may fetch in one thread, and step in another
         self._counter = counter
+        self._live_workers = WorkerCount(link.heartbeats)
         self._device: Device | None = None
         self.steps = self._epochs_ended = self._steps_in_ended = self._most_written_bytes = 0
         self.started = self._next_reading_at = math.inf
@@ -139,6 +141,7 @@ class ScriptProgress:
             self._next_reading_at = now + self._plan.max_s / _LATER_READINGS
             for history in self._histories:
                 history.end_epoch()
+            self._live_workers.end_epoch(number)
             self.note_report()
             self.pause(number)
         # Stop before another epoch's checkpoints could fill the disk.
