@@ -46,6 +46,7 @@ class Usage:
     device_bytes: int = 0  # in live tensors, on the rank that has most
     helper_bytes: int = 0  # heap of the processes that neither train nor load, such as a Manager
     other_worker_bytes: int = 0  # heap of the workers of a script's other loaders
+    workers: int = 0  # of all loaders
     # Whether some process could not be read, so that the figure is only a lower bound.
     host_is_unread: bool = False
     shm_is_unread: bool = False

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from statistics import fmean
 
 from autotune.core.finding import Cause
@@ -11,13 +12,14 @@ from autotune.wire.memory_notes import Census, Holder, MemoryNote
 _LATE_SHARE = 0.3  # of a process's reads, over which a holder must have stopped growing
 _UNEXPLAINED_SHARE, _DRIFT_BYTES = 0.25, MIB  # of the heap's rise, that estimates may miss
 _NAMED_SHARE, _BLAMED_SHARE = 0.2, 0.1  # of the heap's rise, and of memory that has run out
+_MANY_ENTRIES = 16
+_MIN_RISES, _RISES_FOR_EACH_FALL = 3, 5  # from one census to the next
 # A cache that drops entries leaves gaps in the heap. They level off at up to 55% of its size.
 _GAP_SHARE, _SETTLED_GAP_SHARE = 0.6, 0.03
-SMALLER_BUFFER = (
+_SMALLER_BUFFER = (
     "Make the buffer smaller, or shuffle before decoding, so that it holds encoded samples. Or use "
     "fewer workers: each fills its own."
 )
-SMALLER_CACHE = "Give it a lower bound, or use fewer workers: each fills its own."
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,10 @@ class Filling:
 
     @property
     def advice(self) -> str:
-        return SMALLER_BUFFER if self.holder.shuffles or self.holder.is_local else SMALLER_CACHE
+        if self.holder.shuffles:
+            return _SMALLER_BUFFER
+        bound = "Give it a lower bound" if self.is_bounded else "Bound it or empty it"
+        return f"{bound}, or use fewer workers: each fills its own."
 
 
 def _name(holder: Holder) -> str:
@@ -160,11 +165,19 @@ def _filling(
     rate = (max(sizes) - max(sizes[: late + 1])) / reads
     is_at_capacity = holder.entries >= (holder.capacity or holder.entries + 1)
     if rate > 0 and not is_at_capacity:
+        if not (holder.capacity or _keeps_rising(sizes)):  # such as the sample that is being read
+            return None
         # Entries that share their memory have been counted several times.
         scale = min(1.0, live_per_read / rate) if live_per_read > 0 else 1.0
         return Filling(holder, scale * sizes[-1], scale * rate, is_full=False)
     has_filled = max(one.entries for one in states) > _same(holder, first).entries
     return Filling(holder, max(sizes), rate, True) if has_filled or is_at_capacity else None
+
+
+def _keeps_rising(sizes: Sequence[float]) -> bool:
+    rises = sum(after > before for before, after in pairwise(sizes))
+    falls = sum(after < before for before, after in pairwise(sizes))
+    return rises >= max(_MIN_RISES, _RISES_FOR_EACH_FALL * falls)
 
 
 def _sizes(states: Sequence[Holder], has_changed: bool) -> list[float]:
@@ -182,12 +195,10 @@ def naming_holder(cause: Cause, notes: Sequence[MemoryNote], reader_bytes: float
     found = list(grown.fillings) if (grown := trend(censuses)) else []
     # What a single census shows in a running function was made there, and not inherited.
     held = (one for census in censuses[-1:] for one in census.holders if one.is_local)
-    found += [Filling(one, one.size_bytes, 0.0, is_full=not one.capacity) for one in held]
+    found += [Filling(one, one.size_bytes, 0.0, is_full=False) for one in held]
     largest = next((one for one in found if one.size_bytes >= _BLAMED_SHARE * reader_bytes), None)
     if not largest:
         return cause
-    if largest.holder.capacity or largest.holder.shuffles:
-        cause = cause.but(advice=largest.advice)
-    if largest.holder.entries > 1:  # so no single sample is to blame
-        cause = cause.but(index=None)
-    return cause.but(location=largest.holder.location).with_remark(largest.sentence)
+    if largest.holder.entries >= _MANY_ENTRIES:  # so no single sample is to blame
+        cause = cause.but(index=None, advice=largest.advice, location=largest.holder.location)
+    return cause.with_remark(largest.sentence)

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from autotune.core.finding import loader_name
-from autotune.findings.growth import steady_slope
 from autotune.wire.memory_notes import LiveWorkers, MemoryNote
 from autotune.wire.script_epochs import LoaderUse
 
-_MIN_WORKERS, _SHOWN_EPOCHS = 3, 3
+_MIN_COUNTS, _SHOWN_EPOCHS = 4, 3
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,18 @@ def piles(notes: Sequence[MemoryNote], ran_out: bool) -> Iterator[Pile]:
     counts = [note for note in notes if isinstance(note, LiveWorkers)]
     for loader in dict.fromkeys(one.loader for one in counts):
         own = [one for one in counts if one.loader == loader]
-        always_rose = len(own) > 1 and all(a.count < b.count for a, b in pairwise(own))
-        if steady_slope([(one.epoch, one.count) for one in own], _MIN_WORKERS) or (
-            ran_out and always_rose
-        ):
+        numbers = [one.count for one in own]
+        if piles_up(numbers) or (ran_out and len(own) > 1 and _rises(numbers)):
             yield Pile(own)
+
+
+def piles_up(counts: Sequence[int]) -> bool:
+    """Whether each third of these counts of workers has a higher peak. They rise in steps."""
+    if len(counts) < _MIN_COUNTS:
+        return False
+    edges = [part * len(counts) // 3 for part in range(4)]
+    return _rises([max(counts[start:end]) for start, end in pairwise(edges)])
+
+
+def _rises(numbers: Sequence[int]) -> bool:
+    return all(before < after for before, after in pairwise(numbers))

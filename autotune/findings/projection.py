@@ -69,7 +69,7 @@ _REMEDIES: dict[Owner | Per | None, str] = {  # the owner's comes first
 
 
 @dataclass(frozen=True)
-class Bound:
+class GrowthBound:
     """What a growth is predicted to have added, in all readers, once its holders are full."""
 
     full_bytes: float
@@ -87,7 +87,7 @@ class Growth:
     helper: str = ""  # the name of the helper process that has grown most
     loader: LoaderUse | None = None  # whose batches it grows with
     filling: Filling | None = None  # what holds it, in a dataset or a stream
-    bound: Bound | None = None
+    bound: GrowthBound | None = None
 
     @property
     def field(self) -> str:

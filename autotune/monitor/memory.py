@@ -137,6 +137,7 @@ class TreeMemory:
             host_bytes=self.latest.host_bytes + sum(growth.values()),
             spike_bytes=0,
             trainer_bytes=sum(cheap[pid][0] for pid in trainers),
+            workers=sum(bool(cheap[pid][0]) for pid in workers),
         )
 
     def over_limit(self, processes: Sequence[ProcessState]) -> OverMemory | None:

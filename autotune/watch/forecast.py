@@ -12,6 +12,7 @@ from autotune.core.record import Limits, RunPoint
 from autotune.core.resources import HOST_MEMORY, RESOURCES, SHARED_MEMORY, Owner, Resource, Usage
 from autotune.core.units import format_duration, format_size
 from autotune.findings.growth import steady_slope
+from autotune.findings.piles import piles_up
 from autotune.findings.projection import Growth, Per, Rise, time_to_fill
 
 MAX_POINTS = 256
@@ -20,6 +21,10 @@ _WINDOWS = (1, 2, 4, 8)  # all of the run, its later half, and so on: a leak may
 # The share of the remaining room that the rise must have used up. Within one epoch, a cache that
 # will level off looks the same as a leak.
 _SEEN_SHARE, _SEEN_SHARE_IN_ONE_EPOCH = 0.02, 0.25
+_PILE_REMEDY = (
+    "Save a checkpoint. Look for a loader or an iterator that is made again and again while the "
+    "old ones are kept. `dltune check` names it."
+)
 
 
 @dataclass(frozen=True)
@@ -142,6 +147,9 @@ def _forecast(
         severity="warning",
         epoch=epoch if epochs_per_s else None,
     )
+    if piles_up([one.usage.workers for one in window]):
+        counts = f"from {first.usage.workers} to {last.usage.workers}"
+        cause = cause.but(advice=_PILE_REMEDY).with_remark(f"Live workers have risen {counts}.")
     return Forecast(resource.code, left_s, cause.finding())
 
 

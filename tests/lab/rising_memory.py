@@ -5,6 +5,7 @@ import functools
 import os
 import random
 import time
+from pathlib import Path
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
@@ -126,7 +127,7 @@ class Busy(Dataset):
         started = time.thread_time()
         while time.thread_time() < started + 0.002:
             pass
-        return torch.full((8,), float(index))
+        return torch.full((8,), index / 2000), index % 2
 
 
 def onto_the_first_cpu(worker):
@@ -138,8 +139,22 @@ def onto_its_own_cpu(worker):
     os.sched_setaffinity(0, {cpus[worker % len(cpus)]})
 
 
-def pinned(how):
+def pinned(how, workers=0):
     if how == "trainer":
         onto_the_first_cpu(None)
     init = {"together": onto_the_first_cpu, "apart": onto_its_own_cpu}.get(how)
-    return DataLoader(Busy(), batch_size=16, worker_init_fn=init)
+    return DataLoader(Busy(), batch_size=16, num_workers=workers, worker_init_fn=init)
+
+
+def linear():
+    return torch.nn.Linear(8, 2)
+
+
+def train_until_watched(loader):
+    """End once the record of `dltune run` lists the workers."""
+    model, record, deadline = linear(), Path("dltune.run.json"), time.monotonic() + 60
+    while time.monotonic() < deadline:
+        for rows, _ in loader:
+            model(rows).sum().backward()
+            if record.exists() and '"workers"' in record.read_text():
+                return

@@ -42,6 +42,20 @@ def test_a_leak_is_forecast_early(gib_at, epochs, told_by, fatal_epochs):
 
 
 @pytest.mark.parametrize(
+    ("workers_at", "is_named"),
+    [(lambda e: 4 * int(1 + e), True), (lambda e: 4 + 4 * (e % 1 > 0.8), False)],
+)
+def test_workers_that_pile_up_are_named_in_the_forecast(workers_at, is_named):
+    epochs = [tenth / 10 for tenth in range(80)]
+    usages = [Usage(int((4 + e) * GIB), workers=workers_at(e)) for e in epochs]
+    moments = [Moment(e * EPOCH_S, e, usage=one) for e, one in zip(epochs, usages, strict=True)]
+
+    (found,) = forecasts(moments, LIMITS, None)
+
+    assert ("Live workers have risen from 8 to 32" in found.finding.message) == is_named
+
+
+@pytest.mark.parametrize(
     "gib_at",
     [
         lambda e: 4,

@@ -33,7 +33,7 @@ def usages(variable: str, functions: tuple[CodeType, ...]) -> Usages:
     bounds = re.findall(rf"{size} *(?:[<>]=?|==) *([\w.]+)(?![\w.]| *[-+*/(\[])", text)
     bounds += re.findall(rf"(?<![-+*/] )(?<![\w.])([\w.]+) *(?:[<>]=?|==) *{size}", text)
     shuffles = bool(_SHUFFLING.search(text))
-    if shuffles and not bounds:  # it counts its entries in another variable
+    if shuffles and not bounds and re.search(adding, text):  # another variable counts its entries
         bounds = _BUFFER_SIZE.findall(text)
     return Usages(next(places, None), tuple(bounds), shuffles)
 

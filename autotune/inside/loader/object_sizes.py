@@ -73,8 +73,8 @@ class Scale:
         self._has_open_files = False
 
     def contents(self, entries: int, sampled: list[Any]) -> Contents:
-        # The newest entry is often still in a variable too.
-        sampled = [one for one in sampled if id(one) not in self._elsewhere]
+        if len(sampled) < entries:  # the newest is often still in a variable too
+            sampled = [one for one in sampled if id(one) not in self._elsewhere]
         size_bytes = entries * self._mean_bytes(sampled, depth=0)
         return Contents(entries, int(size_bytes), self._has_open_files)
 

@@ -43,7 +43,7 @@ def replay_reads(epochs: EpochRunner, allowance_s: float) -> None:
         request = epochs.long_request(order, min(max_s, context.budget.left_s / 2), step_share)
         return epochs.replay(request).complete
 
-    if _may_be_fragments(seen, is_complete=replay(allowance_s)):
+    if _may_be_fragments(seen, is_complete=replay(allowance_s)) and not seen.memory.explains_replay:
         replay(context.pace.heap_settling_s)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 from autotune.core.finding import Cause, Origin
@@ -43,7 +44,7 @@ class LoaderGrowth:
             reads = round(reads * min(1, report.reads / report.samples))
         self._epoch_reads = reads * seen.setup.job.ranks_per_node
         self._start = seen.with_sampler(self._before(growths, rows) if growths else seen.peak)
-        rises, peak = [self._rise(growth) for growth in growths], seen.with_sampler(seen.peak)
+        rises, peak = [self._rise(growth) for growth in growths], self._seen_peak(growths)
         self.projection = Projection(rises, self._start, seen.setup.limits, seen.horizon, peak)
 
     def _growths(self, first: Reading) -> Iterator[Growth]:
@@ -58,6 +59,12 @@ class LoaderGrowth:
                 yield from log.explain(growth, first.usage, readers)
             else:
                 yield growth
+
+    def _seen_peak(self, growths: Sequence[Growth]) -> Usage:
+        """A replay's readings count too, unless it has made a leak larger than an epoch would."""
+        leaks = any(one.per in (Per.READ, Per.READ_IN_AN_EPOCH, Per.EPOCH) for one in growths)
+        readings = () if leaks else (row.usage for row in self._seen.readings)
+        return self._seen.with_sampler(reduce(Usage.highest, readings, self._seen.peak))
 
     def _before(self, growths: Sequence[Growth], rows: Sequence[Reading]) -> Usage:
         """Return the first usage, less what the rehearsal's own epochs had leaked by then.
@@ -111,6 +118,11 @@ class LoaderGrowth:
         has_ended = self._seen.saw_whole_epoch or self._seen.memory.whole_epoch_samples
         return bool(has_ended) and not self._seen.setup.workload.can_replay
 
+    @property
+    def _has_run_out(self) -> bool:
+        """If so, that finding names the holder."""
+        return self._seen.peak.peak_bytes > (self._seen.setup.limits.host_bytes or math.inf)
+
     def _caches(self) -> Iterator[Rise]:
         """Leave out the loop's, which hold such things as kernels and not samples."""
         for rise in self.projection.rises:
@@ -157,7 +169,7 @@ class LoaderGrowth:
             yield from self._could_be_a_leak(cache)
         for rise in self.projection.rises:
             growth, filling = rise.growth, rise.growth.filling
-            if self._is_worth_telling(rise) or self._has_read_whole_stream:
+            if self._is_worth_telling(rise) or self._has_read_whole_stream or self._has_run_out:
                 continue
             if growth.bound and growth.bound.reads_to_full and filling:
                 used = format_size(self.projection.used(HOST_MEMORY, self._seen.horizon.epochs))
@@ -200,8 +212,9 @@ class LoaderGrowth:
         if growth.bound:
             return self._is_tight(rise) or self._is_fatal_alone(rise, rise.most)
         if growth.per is Per.NEW_SAMPLE:
-            is_fatal = self.projection.is_fatal(rise)
-            return rise in self._caches() and (is_fatal or self._is_open_ended(rise))
+            if rise.times:
+                return rise in self._caches() and self.projection.is_fatal(rise)
+            return self._is_open_ended(rise) and not (growth.filling and self._has_run_out)
         if self.projection.is_fatal(rise):
             return True
         if growth.per is Per.READ_IN_AN_EPOCH:

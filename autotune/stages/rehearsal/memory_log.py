@@ -7,7 +7,7 @@ from typing import Any
 from autotune.core.answers import Answer
 from autotune.core.resources import HOST_MEMORY, Owner, Usage
 from autotune.findings.holders import Trend, censuses_in, trend
-from autotune.findings.projection import Bound, Growth, Per
+from autotune.findings.projection import Growth, GrowthBound, Per
 from autotune.wire.memory_notes import MemoryNote
 
 _BEYOND_THE_CACHED = 1.5  # times the reads of the first long epoch, with which a second begins
@@ -38,6 +38,11 @@ class MemoryLog:
             elif not self._fresh or (found and _has_read_on(epoch, self._fresh)):
                 self._fresh = epoch
         self.notes += answer.memory_notes
+
+    @property
+    def explains_replay(self) -> bool:
+        found = self._replay and self._replay.trend
+        return bool(found and found.is_explained_by_bounds)
 
     def unnoticed(self, owner: Owner, has_few_readings: bool) -> Growth | None:
         """Return a rise that the readings were too few, or too uneven, to show."""
@@ -79,13 +84,13 @@ def _has_read_on(epoch: _LongEpoch, first: _LongEpoch) -> bool:
     return epoch.reads > _BEYOND_THE_CACHED * first.reads
 
 
-def _bound(epoch: _LongEpoch, usage_field: str, start: Usage, readers: int) -> Bound | None:
+def _bound(epoch: _LongEpoch, usage_field: str, start: Usage, readers: int) -> GrowthBound | None:
     if not (epoch.trend and (fillings := epoch.trend.bounded)):
         return None
     grown_bytes = max(0, getattr(epoch.usage, usage_field) - getattr(start, usage_field))
     room_bytes = readers * sum(one.full_bytes - one.size_bytes for one in fillings)
     full_bytes = grown_bytes + room_bytes
-    return Bound(
+    return GrowthBound(
         full_bytes=full_bytes,
         with_gaps_bytes=full_bytes + readers * epoch.trend.coming_gap_bytes,
         reads_to_full=readers * max(one.reads_to_full for one in fillings),
