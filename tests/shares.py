@@ -12,6 +12,7 @@ WHOLE = (
     "tests/test_fault_table.py",
     "tests/cli/test_bad_days.py",
     "tests/launch/test_script_epochs.py",
+    "tests/launch/test_rising_memory.py",
     "tests/network/",
     "tests/watch/",
 )
