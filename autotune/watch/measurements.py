@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from autotune.core.answers import Setup
@@ -100,6 +101,13 @@ def _training(counts: Counters) -> Training:
     return Training(counts.batches, counts.samples, counts.wait_ns / 1e9, counts.step_ns / 1e9)
 
 
+def _with_training_first(trainer: TrainerReader) -> list[ProcessState]:
+    """Give the training loader the tuned one's number, where no loader is tuned."""
+    training = min((number for number, use in trainer.loaders.items() if use.trains), default=0)
+    processes = trainer.with_workers()
+    return [replace(one, loader=0) if one.loader == training else one for one in processes]
+
+
 def _position(counters: Counters) -> float:
     """Return how many epochs lie behind, with the share of this one where its length is known."""
     done = counters.epoch_batches and counters.batches_in_epoch / counters.epoch_batches
@@ -135,8 +143,7 @@ class Measurements:
         if not self._readings:
             self._memory.count_libraries()
         self._readings += 1
-        processes = [process for one in trainers for process in one.with_workers()]
-        usage = self._memory.estimate(processes)
+        usage = self._memory.estimate([p for one in trainers for p in one.with_workers()])
         self.peak = self.peak.highest(usage)
         # The others wait for a rank with a slow loader in their step, so go by that rank.
         counters = max((one.counters for one in trainers), key=lambda one: one.wait_ns)
@@ -148,12 +155,13 @@ class Measurements:
             self._log.add(finding.but(epoch=self.epoch))
         self._warn_if_over_the_limit(usage)
         if self._readings < _CPU_CHECK_EVERY or self._readings % _CPU_CHECK_EVERY == 0:
-            self._check_cpus(processes, usage)
+            self._check_cpus(trainers, usage)
         if self._readings % _READINGS_PER_FORECAST == 1:
             self._read_limits(trainers[0].pid, usage)
             self._forecast(self._planned_epochs(counters))
 
-    def _check_cpus(self, processes: Sequence[ProcessState], usage: Usage) -> None:
+    def _check_cpus(self, trainers: Sequence[TrainerReader], usage: Usage) -> None:
+        processes = [process for one in trainers for process in _with_training_first(one)]
         self.cpus.add(None, [Reading(usage, cpus=read_cpus(processes))], self._setup)
         if cause := self.cpus.cause(self._setup):
             self._log.add(cause.finding(), "affinity")

@@ -32,7 +32,7 @@ class Holding:
     entries: float = math.inf  # at most
     is_told: bool = True  # that bound
     is_sure: bool = True
-    gap_share: float = 0.0  # of its size, that forms in the round after it has filled
+    gap_share: float = 0.0  # of its size, that forms in the four rounds after it has filled
     leak_bytes: int = 0  # for each read, where no census sees it
     listed_bytes: int = 0  # for each read, in a list
 
@@ -41,7 +41,7 @@ class Holding:
         capacity = int(self.entries) if self.is_told and self.entries < math.inf else None
         size_bytes = entries * self.entry_bytes
         dropped = reads - self.entries if entries == self.entries else 0
-        gap_bytes = int(self.gap_share * self.entry_bytes * min(dropped, self.entries))
+        gap_bytes = int(self.gap_share * self.entry_bytes * min(dropped / 4, self.entries))
         holders = [Holder("`pool`", entries, size_bytes, "d.py:7", capacity, self.is_sure)]
         if self.listed_bytes:
             holders.append(Holder("`log`", reads, reads * self.listed_bytes, "d.py:9"))
