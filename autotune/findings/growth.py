@@ -68,6 +68,13 @@ class GrowthTable:
                 growths.append(Growth(resource, owner, *found, self._helper))
         return growths
 
+    def copying(self) -> Growth | None:
+        """Return the copy-on-read in workers, which a larger rise of their heap may hide."""
+        heaps = ((row.reads, row.usage) for row in self.fresh)
+        points = [(reads, one.worker_bytes - one.worker_mapped_bytes) for reads, one in heaps]
+        rate = steady_slope(points, HOST_MEMORY.floors.real_run)
+        return Growth(HOST_MEMORY, Owner.WORKERS, rate, Per.COPIED_SAMPLE) if rate else None
+
     def replayed_rise(self, leak: Growth) -> int:
         return rise_of(self._repeats[0], self._repeats[-1], leak.field) if self._repeats else 0
 

@@ -94,7 +94,8 @@ class Trend:
         if held_bytes < max(_DRIFT_BYTES, _NAMED_SHARE * self.bytes_per_read * self.reads):
             return False
         unknown = self.live_bytes_per_read - sum(one.bytes_per_read for one in self.fillings)
-        has_few_gaps = self.late_gap_bytes <= _GAP_SHARE * held_bytes
+        have_settled = self.late_gap_bytes < _SETTLED_GAP_SHARE * held_bytes
+        has_few_gaps = have_settled or self.gap_bytes <= held_bytes
         is_known = unknown <= _UNEXPLAINED_SHARE * self.live_bytes_per_read
         return has_few_gaps and (is_known or unknown * self.reads < _DRIFT_BYTES)
 

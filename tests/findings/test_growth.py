@@ -57,6 +57,13 @@ def test_a_replay_tells_a_leak_from_a_cache_and_from_copy_on_read():
     assert kinds == [Per.READ, Per.NEW_SAMPLE, Per.COPIED_SAMPLE]
 
 
+@pytest.mark.parametrize(("mapped_bytes", "rate"), [(MIB // 2, MIB // 2), (MIB, None)])
+def test_copy_on_read_shows_beside_what_workers_allocate(mapped_bytes, rate):
+    gains = {"worker_bytes": MIB, "worker_mapped_bytes": mapped_bytes}
+    found = GrowthTable(table((True, gains))).copying()
+    assert (found and found.rate) == rate
+
+
 def workers_leak(rate, settings, epoch_samples, epochs=100):
     """Return the findings for what both new and repeated reads add, where 1 GiB is left."""
     gains = {"worker_bytes": int(rate), "host_bytes": int(rate)}

@@ -151,7 +151,7 @@ def test_a_cache_without_a_bound_fails_and_is_named():
 
 
 @pytest.mark.parametrize("settings", [RESTARTING, PERSISTENT])
-@pytest.mark.parametrize("entries", [1500, 2500, 3500, 6000])
+@pytest.mark.parametrize("entries", [500, 1500, 2500, 3500, 6000])
 def test_the_gaps_that_a_full_cache_leaves_are_no_leak(settings, entries):
     assert found(checked(Holding(64 * KIB, entries, gap_share=0.5), settings)[0]) == []
 

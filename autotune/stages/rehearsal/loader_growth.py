@@ -56,7 +56,10 @@ class LoaderGrowth:
         readers = max(1, self._settings.num_workers) * self._seen.setup.job.ranks_per_node
         for growth in growths:
             if growth.owner is self._reader and growth.resource is not DEVICE_MEMORY:
-                yield from log.explain(growth, first.usage, readers)
+                parts = list(log.explain(growth, first.usage, readers))
+                yield from parts
+                if parts[0].bound and (copying := self._table.copying()):
+                    yield copying
             else:
                 yield growth
 
@@ -151,7 +154,9 @@ class LoaderGrowth:
 
     def in_doubt(self) -> list[Growth]:
         """Return the growths in host memory whose end only more samples can show."""
-        rises = (one for one in self.projection.rises if one.growth.resource is HOST_MEMORY)
+        rises = [one for one in self.projection.rises if one.growth.resource is HOST_MEMORY]
+        if any(one.growth.per is Per.READ and self._is_fatal_alone(one, one.most) for one in rises):
+            return []  # a leak has decided it
         return [rise.growth for rise in rises if self._is_in_doubt(rise)]
 
     def _is_in_doubt(self, rise: Rise) -> bool:
