@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from autotune.core.finding import loader_name
+from autotune.core.finding import Cause, Origin, loader_name
+from autotune.findings.projection import Projection
 from autotune.wire.memory_notes import LiveWorkers, MemoryNote
 from autotune.wire.script_epochs import LoaderUse
 
@@ -19,14 +20,23 @@ class Pile:
     def loader(self) -> int:
         return self.counts[0].loader
 
-    def sentence(self, use: LoaderUse) -> str:
+    def cause(self, use: LoaderUse, projection: Projection, ran_out: bool) -> Cause:
+        """``projection`` has a rise for each resource that the workers take."""
+        cause = Cause("growth", self._sentence(use), self._advice(use), severity="warning")
+        if first := min(projection.rises, key=projection.time_to_limit, default=None):
+            grown = projection.cause(first, advice=cause.advice)
+            cause = grown.but(what=f"{cause.what} {grown.what}")
+        severity = "error" if ran_out else cause.severity
+        return cause.but(severity=severity, origin=Origin.TRAINER, location=use.location)
+
+    def _sentence(self, use: LoaderUse) -> str:
         shown = dict.fromkeys([*self.counts[:_SHOWN_EPOCHS], self.counts[-1]])
         counts = ", ".join(f"{one.count} after epoch {one.epoch}" for one in shown)
         text = f"The workers of {loader_name(use)} pile up. Alive were {counts}."
         holder = self.counts[-1].holder
         return f"{text} `{holder}` keeps the old ones alive." if holder else text
 
-    def advice(self, use: LoaderUse) -> str:
+    def _advice(self, use: LoaderUse) -> str:
         if use.settings.persistent_workers:
             return (
                 "Build that loader once and reuse it, or set persistent_workers=False: persistent "

@@ -14,6 +14,7 @@ from running import ROOT, SMALL_SHM, dltune, source_at
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs fork and affinities")
 PERSISTENT, NO_WORKERS, CLIPS = {"persistent_workers": True}, {"num_workers": 0}, {"batch_size": 4}
+UNBATCHED = {"batch_size": None}
 CPUS = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else [0]
 ONE_CPU = ["taskset", "-c", str(CPUS[0])]
 BINDING = {"OMP_PROC_BIND": "true"}
@@ -58,6 +59,7 @@ FAULTS = [
     Row("clips frames=200", SHARED, "warning", says=("clone",), loader=CLIPS, job=FEW_EPOCHS),
     Row("validation_loaders.py loaders", GROWTH, says=("4 after epoch 2", "`runner.prepared`"), line="# loaders"),
     Row("validation_loaders.py iterators", GROWTH, says=("iterator", "`runner.prepared`"), line="# iterators"),
+    Row("shuffles_after_loader.py 4000", GROWTH, says=("shuffle", "ran out"), loader=UNBATCHED),
     confined("pinned how=together", "set in the worker", line="def onto_the_first_cpu", job=FEW_EPOCHS, quick=True),
     confined("pinned how=trainer", "inherit"),
     confined("validation_loaders.py dropped", "inherit", "OMP_PROC_BIND", env=BINDING),
@@ -71,6 +73,7 @@ HEALTHY = [
     Row("Cached entries=10000", loader=NO_WORKERS),
     *(Row(f"clips how={how}", loader=CLIPS, job=FEW_EPOCHS, prefix=SMALL_SHM) for how in ("cloned", "stacked")),
     *(Row(f"validation_loaders.py {how}") for how in ("dropped", "last_two")),
+    Row("shuffles_after_loader.py 200", loader=UNBATCHED),
     Row("pinned how=apart"),
     Row("pinned how=free", prefix=ONE_CPU),
     Row("validation_loaders.py dropped", job={"under": ONE_CPU}, env={"TASKSET": "in the command"}),

@@ -16,7 +16,7 @@ from autotune.stages.profile import profile
 from autotune.stages.rehearsal.epochs import causes_in
 from autotune.wire.memory_notes import Census, Holder, LiveWorkers, SentViews
 from autotune.wire.requests import UnreadBatches
-from autotune.wire.script_epochs import LoaderUse
+from autotune.wire.script_epochs import Kept, LoaderUse
 from autotune.wire.settings import Settings
 
 RESTARTING = Settings(32).but(num_workers=2)
@@ -216,6 +216,40 @@ def test_views_that_carry_much_are_told_of_even_if_they_fitted(note, shm_bytes, 
     for finding in record.findings:
         assert "needs 100 KiB and carries 4.0 MiB" in finding.message
         assert ".clone()" in finding.remedy and finding.location == "d.py:3"
+
+
+def keeping_a_stream(most_kept, ends_after=math.inf, time_for=math.inf):
+    """Return a script that keeps batches of 80 MiB from a second stream."""
+
+    def script(plan):
+        result = answer(replace(plan, stretched=None))
+        cut_to = plan.stretched[1] if plan.stretched else 4
+        kept = int(min(cut_to, most_kept))
+        in_pass = (
+            Kept(cut_to, kept, kept * 80 * MIB) if cut_to < min(ends_after, time_for) else Kept()
+        )
+        use = LoaderUse("t.py:2", SETTINGS, False, False, cut_to=cut_to, kept_in_pass=in_pass)
+        report = replace(result.script, loaders=result.script.loaders | {1: use})
+        report = replace(report, epochs_ended=report.epochs_ended * (cut_to < time_for))
+        return replace(result, replies=[report], script=report)
+
+    return script
+
+
+@pytest.mark.parametrize(
+    ("script", "severities", "launches"),
+    [
+        (keeping_a_stream(8), [], 2),
+        (keeping_a_stream(30), [], 3),
+        (keeping_a_stream(math.inf, ends_after=40), [], 3),
+        (keeping_a_stream(math.inf), ["warning"], 3),
+        (keeping_a_stream(30, time_for=40), ["warning"], 3),
+    ],
+    ids=["the last few", "a buffer", "a short stream", "all", "no time"],
+)
+def test_batches_kept_from_a_stream_are_followed_until_they_level_off(script, severities, launches):
+    results, plans = own_epochs(script)
+    assert ([one.severity for one in causes_in(results)], len(plans)) == (severities, launches)
 
 
 def validating(count_after, worker_bytes):

@@ -24,13 +24,13 @@ from autotune.findings.piles import Pile, piles
 from autotune.findings.projection import Growth, Per, Projection, Rise
 from autotune.stages.context import Context
 from autotune.stages.rehearsal.epochs import Observations, planned_batches, unconfirmed
+from autotune.stages.rehearsal.kept_in_stream import BOUNDED_SHARE, KeptInStream
 from autotune.wire.script_epochs import Kept, LoaderUse, RunScript
 
 _STRETCH, _MIN_STRETCHED_BATCHES, _STRETCHED_EPOCHS = 4, 24, 6
 _STRETCHED_TIME, _BUDGET_SHARE = 1.5, 0.25  # times that of the first run, and of what is left
 _MAX_STRETCHED_LOADERS = 2
 _GONE_SHARE = 0.3  # of the rise that was expected
-_BOUNDED_SHARE = 0.8  # of a longer epoch's batches: a loop that keeps fewer has a bound
 _KEPT_RESOURCES = (HOST_MEMORY, SHARED_MEMORY, OPEN_FILES)  # what a batch from a worker holds
 _KEPT = (Per.KEPT_BATCH, Per.KEPT_BATCH_IN_AN_EPOCH)
 _GROWN_BY_WORKERS = {HOST_MEMORY.owners[Owner.OTHER_WORKERS], OPEN_FILES.owners[Owner.TRAINER]}
@@ -94,14 +94,7 @@ class ScriptGrowth:
             rate = slope_of(ends, growth.field, "epoch", 0) or _mean_rise(ends, growth.field) or 0
             if rate > 0:
                 rises.append(Rise(replace(growth, rate=rate), times=1))
-        known: dict[str, Any] = {"origin": Origin.TRAINER, "location": use.location}
-        cause = Cause("growth", "", pile.advice(use), severity="warning", **known)
-        if rises:
-            projection = self._projection(rises)
-            first = min(rises, key=projection.time_to_limit)
-            cause = projection.cause(first, advice=cause.advice, **known)
-        severity = "error" if self._ran_out else cause.severity
-        return cause.but(what=f"{pile.sentence(use)} {cause.what}".rstrip(), severity=severity)
+        return pile.cause(use, self._projection(rises), self._ran_out)
 
     def _causes(self, rises: list[Rise], **known: Any) -> list[Cause]:
         """Return a cause for the rise that reaches its limit first, unless all are harmless."""
@@ -169,11 +162,14 @@ class ScriptGrowth:
         """Recognise a loop that holds all the batches of a loader, however many those are."""
         report, use = self._report, self._report.loaders[number]
         kept, real = use.kept_in_pass, self._real_batches(use)
-        if not (use.cut_to and real) or kept.batches < max(3, _NEARLY_ALL * use.cut_to):
+        if not use.cut_to or kept.batches < max(3, _NEARLY_ALL * use.cut_to):
             return
         is_cycled = use.trains and use.passes == 1 and report.steps > 2 * use.delivered
         counts_steps = use.trains and self._counts_steps
         if counts_steps and not is_cycled:  # its epochs are whole, so their peak has been measured
+            return
+        if not real:
+            yield from self._kept_in_stream(number)
             return
         self.freed_each_epoch |= {resource.code for resource in _KEPT_RESOURCES}
         per_epoch = report.epoch_steps if counts_steps else real
@@ -187,13 +183,26 @@ class ScriptGrowth:
                 yield unconfirmed(cause)
                 raise
 
+    def _kept_in_stream(self, number: int) -> Iterator[Cause]:
+        use = self._report.loaders[number]
+        if not (rises := self._keeping(use, use.kept_in_pass, Per.BATCH, per_epoch=1)):
+            return
+        kept = KeptInStream(self._context, self._projection(rises), use)
+        try:
+            is_suspect = kept.could_run_out and self._keeps_a_longer_epoch(number)
+        except OutOfTime:
+            yield kept.warning()
+            raise
+        if is_suspect and (cause := kept.follow(self._plan, number)):
+            yield cause
+
     def _keeps_a_longer_epoch(self, number: int) -> bool:
         """Rule out a loop that keeps only its last few batches."""
         answer = self._stretch(number)
         if not (answer and answer.script and (use := answer.script.loaders.get(number))):
             return True
         is_whole = not use.cut_to and not answer.symptom  # so the real peak has been survived
-        is_bounded = 0 < use.kept_in_pass.batches < _BOUNDED_SHARE * (use.cut_to or 0)
+        is_bounded = 0 < use.kept_in_pass.batches < BOUNDED_SHARE * (use.cut_to or 0)
         return not (is_whole or is_bounded)
 
     def _trends(self, growth: Growth) -> Iterator[tuple[LoaderUse, Trend]]:
