@@ -181,6 +181,7 @@ class Cause:
     rank: int | None = None
     stack: str | None = None
     used_bytes: int | None = None  # of host memory, if that passed its limit
+    is_held_by_readers: bool = False  # so that it is the sum of a like amount in each
     held_host: str | None = None  # to which the network guard held something back
     other_loader: LoaderUse | None = field(default=None, hash=False)  # if not in the tuned one
     # What later stages have learnt about it.

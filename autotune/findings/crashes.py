@@ -87,7 +87,7 @@ def _naming_what_held_it(
     cause = naming_views(cause, notes, limit_bytes, batches, readers)
     if cause.code != "host-memory":
         return cause
-    return naming_holder(cause, notes, (cause.used_bytes or limit_bytes) / readers)
+    return naming_holder(cause, notes, readers, cause.used_bytes or limit_bytes)
 
 
 def _by_symptom(answer: Answer[Any], when: Circumstances) -> Cause:

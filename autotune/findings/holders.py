@@ -166,7 +166,9 @@ def _filling(
     rate = (max(sizes) - max(sizes[: late + 1])) / reads
     is_at_capacity = holder.entries >= (holder.capacity or holder.entries + 1)
     if rate > 0 and not is_at_capacity:
-        if not (holder.capacity or _keeps_rising(sizes)):  # such as the sample that is being read
+        if not (
+            holder.capacity or _keeps_rising(holder, sizes)
+        ):  # such as the sample that is being read
             return None
         # Entries that share their memory have been counted several times.
         scale = min(1.0, live_per_read / rate) if live_per_read > 0 else 1.0
@@ -175,9 +177,11 @@ def _filling(
     return Filling(holder, max(sizes), rate, True) if has_filled or is_at_capacity else None
 
 
-def _keeps_rising(sizes: Sequence[float]) -> bool:
+def _keeps_rising(holder: Holder, sizes: Sequence[float]) -> bool:
     rises = sum(after > before for before, after in pairwise(sizes))
     falls = sum(after < before for before, after in pairwise(sizes))
+    if rises == len(sizes) - 1 and holder.entries >= _MANY_ENTRIES and not holder.is_local:
+        return True  # however few the censuses are
     return rises >= max(_MIN_RISES, _RISES_FOR_EACH_FALL * falls)
 
 
@@ -190,16 +194,22 @@ def _sizes(states: Sequence[Holder], has_changed: bool) -> list[float]:
     return [one.entries * fmean(each) for one in states]
 
 
-def naming_holder(cause: Cause, notes: Sequence[MemoryNote], reader_bytes: float) -> Cause:
-    """Add what held much of the memory that ran out, of which one reader's share is given."""
+def naming_holder(
+    cause: Cause, notes: Sequence[MemoryNote], readers: int, used_bytes: int
+) -> Cause:
+    """Add what held much of the memory that ran out, and what the readers would have needed."""
     censuses = censuses_in(notes)
     found = list(grown.fillings) if (grown := trend(censuses)) else []
     # What a single census shows in a running function was made there, and not inherited.
     held = (one for census in censuses[-1:] for one in census.holders if one.is_local)
     found += [Filling(one, one.size_bytes, 0.0, is_full=False) for one in held]
-    largest = next((one for one in found if one.size_bytes >= _BLAMED_SHARE * reader_bytes), None)
-    if not largest:
+    least_bytes = _BLAMED_SHARE * used_bytes / readers
+    if not (largest := next((one for one in found if one.size_bytes >= least_bytes), None)):
         return cause
     if largest.holder.entries >= _MANY_ENTRIES:  # so no single sample is to blame
         cause = cause.but(index=None, advice=largest.advice, location=largest.holder.location)
+    if largest.is_bounded:
+        gap_bytes = grown.coming_gap_bytes if grown else 0
+        coming_bytes = readers * (largest.full_bytes - largest.size_bytes + gap_bytes)
+        cause = cause.but(used_bytes=int(used_bytes + coming_bytes), is_held_by_readers=True)
     return cause.with_remark(largest.sentence)

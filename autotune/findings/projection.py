@@ -111,7 +111,8 @@ class Growth:
             if self.bound or self.filling.holder.shuffles:
                 advice = self.filling.advice
         advice = advice or _REMEDIES.get(self.owner) or _REMEDIES[self.per]
-        return Cause("growth", what, advice, **known)
+        # What has a bound is no growth to be stopped. It only needs more memory than there is.
+        return Cause(resource.code if self.bound else "growth", what, advice, **known)
 
     def reaching(self, limit: int, when: str) -> str:
         return f"It reaches the limit of {self.resource.shown(limit)} {when}."

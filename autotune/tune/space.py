@@ -270,6 +270,8 @@ class Space:
             return replace(space, persistence=False, no_workers_fails=True)
         if cause.origin is Origin.SENDING:
             return space._with_at_most(0, "fork", "spawn", "forkserver")
+        if cause.is_held_by_readers and (costlier := space._with_readers_using(cause, settings)):
+            return costlier
         # Descriptors are limited per process, so without workers a smaller batch frees none.
         is_shared_limit = settings.num_workers or code != "open-files"
         if code in ("host-memory", "growth", "shared-memory", "open-files") and is_shared_limit:
@@ -300,6 +302,14 @@ class Space:
         if self.any_batch_size and limit > sizes[0]:
             sizes = tuple(sorted({*sizes, limit}))
         return replace(self, batch_sizes=sizes, max_batch_size=limit if settings.batch_size else -1)
+
+    def _with_readers_using(self, cause: Cause, settings: Settings) -> Space | None:
+        """Charge the readers with what was not predicted, unless that would leave no settings."""
+        missing_bytes = (cause.used_bytes or 0) - self.model.host_bytes(settings)
+        each_bytes = missing_bytes / (max(1, settings.num_workers) * self.model.ranks_per_node)
+        model = replace(self.model, reader_bytes=self.model.reader_bytes + math.ceil(each_bytes))
+        space = replace(self, model=model)
+        return space if space.lacks(settings) and space.candidates() else None
 
     def _with_less(self, cause: Cause, settings: Settings) -> Space:
         code = "host-memory" if cause.code == "growth" else cause.code

@@ -16,7 +16,7 @@ from typing import Any
 
 MAX_WORKERS = 1024
 NO_INDEX = -1
-_TRAINER_PLACE = 2  # the places before it hold the instructions
+_TRAINER_PLACE = 3  # the places before it hold the instructions
 # Asks a trial for its stack. Not SIGUSR1 where there is a choice: Slurm and Lightning use that.
 STACK_SIGNAL: int | None = (
     signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR1", None)
@@ -74,7 +74,7 @@ class Instructions(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in (
             *("mode", "unseeded_reads"),
-            *("notes_loads", "notes_lengths"),
+            *("notes_loads", "notes_lengths", "notes_holders"),
             "is_closing",  # no batch is wanted any more
             "is_ending",  # from the supervisor: stop before the next sample, and wait to be ended
             "locks_reads",  # this epoch may give two processes the same index

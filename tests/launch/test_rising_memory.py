@@ -51,7 +51,7 @@ FAULTS = [
     Row("Buffered entries=3000", MEMORY, says=("shuffle",), loader=NO_WORKERS, job=ONE_GIB),
     Row("Buffered how=at_once entries=3000", MEMORY, says=("shuffle", "`pool`"), job=ONE_GIB, quick=True),
     Row("Buffered how=endless kib=128", MEMORY, says=("`history`",), line="history[number]"),
-    Row("Cached entries=100000", GROWTH, says=("`Cached.cache`", "100,000"), line="self.cache[index] ="),
+    Row("Cached entries=100000", MEMORY, says=("`Cached.cache`", "100,000"), line="self.cache[index] ="),
     Row("Cached how=decode entries=0", GROWTH, says=("`Cached.read`",), line="def decode"),
     Row("Cached entries=2000 leaks=4", GROWTH, says=("`Cached.log`",), line="self.log.append", loader=PERSISTENT),
     Row("clips", SHARED, says=("sample['clip']", "147 KiB", "21.5 MiB", "clone"), line="__getitem__", loader=CLIPS, prefix=SMALL_SHM, quick=True),

@@ -117,7 +117,7 @@ def test_a_bound_that_fits_passes_as_a_prediction(settings, is_stream):
 def test_a_bound_beyond_the_limit_fails_and_is_named(is_stream):
     record, _ = checked(Holding(16 * KIB, 300_000), is_stream=is_stream)
 
-    assert found(record) == [("growth", "error")]
+    assert found(record) == [("host-memory", "error")]
     (finding,) = record.findings
     assert "`pool`" in finding.message and "of up to 300,000" in finding.message
     assert (finding.location, finding.epoch) == ("d.py:7", 1)
@@ -150,6 +150,24 @@ def test_a_cache_without_a_bound_fails_and_is_named():
     assert (found(record), record.findings[0].location) == ([("growth", "error")], "d.py:7")
 
 
+@pytest.mark.parametrize(("entries", "expected"), [(math.inf, [("growth", "error")]), (300, [])])
+def test_a_cache_is_found_where_the_long_epoch_only_filled_the_queues(entries, expected):
+    context = holding_context(Holding(16 * KIB, entries), is_stream=False)
+    workers = context.runner._epoch
+
+    def on_a_busy_machine(request):
+        if not isinstance(request.order, UnreadBatches) or workers.long_epochs:
+            return workers(request)
+        result = workers(replace(request, max_s=0.2))
+        notes = [result.memory_notes[9], result.memory_notes[-1]]
+        return replace(result, readings=result.readings[-1:] * 2, memory_notes=notes)
+
+    context.runner._epoch = on_a_busy_machine
+    config = Config(dataloader=RESTARTING.but(num_workers=8).dataloader())
+
+    assert found(check_settings(context, config, Gate())) == expected
+
+
 @pytest.mark.parametrize("settings", [RESTARTING, PERSISTENT])
 @pytest.mark.parametrize("entries", [500, 1500, 2500, 3500, 6000])
 def test_the_gaps_that_a_full_cache_leaves_are_no_leak(settings, entries):
@@ -157,7 +175,7 @@ def test_the_gaps_that_a_full_cache_leaves_are_no_leak(settings, entries):
 
 
 def test_a_cache_that_fits_only_without_its_gaps_is_a_warning():
-    assert found(checked(Holding(16 * KIB, 180_000))[0]) == [("growth", "warning")]
+    assert found(checked(Holding(16 * KIB, 180_000))[0]) == [("host-memory", "warning")]
 
 
 @pytest.mark.parametrize("entries", [500, 20_000])
@@ -179,13 +197,16 @@ def test_a_list_that_grows_beside_a_streams_buffer_is_found():
 def test_profile_picks_as_many_workers_as_have_room_for_their_buffers():
     record = profile(holding_context(Holding(16 * KIB, 100_000), is_stream=True))
 
-    assert record.status == "ok" and 1 <= pick_of(record).num_workers <= 3
-    assert ("growth", "warning") in found(record)
+    assert (record.status, pick_of(record).num_workers) == ("ok", 2)
+    assert [trial.outcome for trial in record.trials if trial.stage == "rehearse"] == [
+        "host-memory",
+        "ok",
+    ]
 
 
 def test_profile_fails_if_one_buffer_is_too_large():
     record = profile(holding_context(Holding(16 * KIB, 10**6), is_stream=True))
-    assert (record.status, found(record)) == ("unsafe", [("growth", "error")])
+    assert (record.status, found(record)) == ("unsafe", [("host-memory", "error")])
 
 
 def with_views(note, shm_bytes):

@@ -38,7 +38,8 @@ class Epoch:
     def run(self) -> Steps[EpochReport]:
         driver, loader, request = self._driver, self._loader, self._request
         loader.set_epoch(request.epoch - 1)
-        loader.set_notes(loads=isinstance(request.order, TimedBatches), lengths=True)
+        is_timed, is_long = isinstance(request.order, TimedBatches), request.pauses > 1
+        loader.set_notes(loads=is_timed, lengths=True, holders=is_long)
         spawn_s, earlier = 0.0, loader.workers.processes
         loader.begin_epoch(request.order, request.mode)
         if loader.workers.are_spawned and loader.workers.processes is not earlier:

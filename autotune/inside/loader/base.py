@@ -183,10 +183,11 @@ class Loader(ABC):
         instructions = self._heartbeats.instructions
         instructions.mode, instructions.unseeded_reads = mode, unseeded_reads
 
-    def set_notes(self, loads: bool = False, lengths: bool = False) -> None:
+    def set_notes(self, loads: bool = False, lengths: bool = False, holders: bool = False) -> None:
         """Choose what readers note about each batch, from the next epoch on."""
         instructions = self._heartbeats.instructions
         instructions.notes_loads, instructions.notes_lengths = loads, lengths
+        instructions.notes_holders = holders
 
     def _begin(self, mode: Mode, unseeded_reads: int = 0, needs_order: bool = False) -> None:
         assert self._open is not None

@@ -1,4 +1,4 @@
-"""Noting what a process that reads samples holds, once its heap or its open files have grown."""
+"""Noting what a process that reads samples holds, while its heap or its open files grow."""
 
 import contextlib
 import ctypes
@@ -24,8 +24,10 @@ from autotune.wire.frames import Frame, is_internal
 from autotune.wire.heartbeat import Mode
 from autotune.wire.memory_notes import CENSUS_SIGNAL, Census
 
-_FIRST_RISE_BYTES, _FURTHER_RISE_BYTES, _RISE_IN_FILES = 2 * MIB, MIB // 2, 4
+_RISE_BYTES, _RISE_IN_FILES = MIB, 4
+_WARMING_LOOKS = 2
 _MORE_READS = 1.1  # times those of the epoch so far, before it looks again
+_AT_THE_START = 3  # censuses in a long epoch: each of many workers may get too few batches to grow
 _AFTER_A_RISE = 4  # censuses, to show that it has ended
 _TIME_SHARE, _FREE_S = 0.03, 0.25  # that censuses may take
 
@@ -37,6 +39,7 @@ class _Level:
     heap_bytes: int
     files: int
     since_s: float
+    looks: int = 0
     census_s: float = 0.0  # spent in them
 
 
@@ -54,8 +57,9 @@ class Censuses(ReadWrapper):
 
     def begin_epoch(self) -> bool:
         self._reads_before = self.tracer.heartbeat.reads
-        self._next_look_at, self._censuses_left = 0.0, 0
         instructions = self.tracer.heartbeats.instructions
+        self._next_look_at = 0.0
+        self._censuses_left = _AT_THE_START if instructions.notes_holders else 0
         return not (instructions.notes_loads or instructions.mode == Mode.PROFILED)
 
     def fetch(self, own: Callable[[], Any]) -> Any:
@@ -68,8 +72,10 @@ class Censuses(ReadWrapper):
     def _look(self) -> None:
         heap_bytes, files, started_s = _heap_bytes(), _open_files(), time.perf_counter()
         level = _levels.setdefault(os.getpid(), _Level(heap_bytes, files, started_s))
-        rise_bytes = _FURTHER_RISE_BYTES if level.census_s else _FIRST_RISE_BYTES
-        if heap_bytes >= level.heap_bytes + rise_bytes or files >= level.files + _RISE_IN_FILES:
+        level.looks += 1
+        has_grown = heap_bytes >= level.heap_bytes + _RISE_BYTES
+        # A new worker's first batches make its heap grow, whatever the dataset does.
+        if level.looks > _WARMING_LOOKS and (has_grown or files >= level.files + _RISE_IN_FILES):
             self._censuses_left = _AFTER_A_RISE + 1
         has_time = level.census_s < _FREE_S + _TIME_SHARE * (started_s - level.since_s)
         if self._censuses_left and has_time:

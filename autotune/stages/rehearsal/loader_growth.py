@@ -50,10 +50,9 @@ class LoaderGrowth:
     def _growths(self, first: Reading) -> Iterator[Growth]:
         """Yield those in the readings, with what the readers have said that they hold."""
         growths, log = self._table.growths(), self._seen.memory
-        has_few_readings = len({row.reads for row in self._table.fresh}) < POINTS_FOR_A_TREND
-        if not any(one.field == HOST_MEMORY.owners[self._reader] for one in growths):
-            growths += filter(None, [log.unnoticed(self._reader, has_few_readings)])
         readers = max(1, self._settings.num_workers) * self._seen.setup.job.ranks_per_node
+        if not any(one.field == HOST_MEMORY.owners[self._reader] for one in growths):
+            growths += filter(None, [log.unnoticed(self._reader, readers, self._has_few_readings)])
         for growth in growths:
             if growth.owner is self._reader and growth.resource is not DEVICE_MEMORY:
                 parts = list(log.explain(growth, first.usage, readers))
@@ -62,6 +61,14 @@ class LoaderGrowth:
                     yield copying
             else:
                 yield growth
+
+    @property
+    def _has_few_readings(self) -> bool:
+        """Whether the long epoch was stopped before it had read much more than fills the queues."""
+        report, reads = self._seen.long_epoch, sorted({row.reads for row in self._table.fresh})
+        if not (report and reads) or report.complete:
+            return False
+        return len(reads) < POINTS_FOR_A_TREND or reads[-1] < 2 * reads[0]
 
     def _seen_peak(self, growths: Sequence[Growth]) -> Usage:
         """A replay's readings count too, unless it has made a leak larger than an epoch would."""
@@ -170,6 +177,8 @@ class LoaderGrowth:
 
     def unproven_caches(self) -> Iterator[str]:
         """Say what is still rising, and has passed on a prediction or for want of a length."""
+        if self._has_few_readings and not self.projection.rises and not self._has_run_out:
+            yield "slow leaks: there was time to read little more than fills the queues"
         for cache in self._caches():
             yield from self._could_be_a_leak(cache)
         for rise in self.projection.rises:
@@ -206,7 +215,10 @@ class LoaderGrowth:
             is_in_step = self._is_the_loops(growth) or growth.resource is DEVICE_MEMORY
             advice = LOOP_REMEDY if is_in_step and growth.per is Per.READ else None
             known: dict[str, Any] = {"origin": self._origin(growth), "used_bytes": used_bytes}
-            if growth.bound and not self._is_fatal_alone(rise, rise.most):
+            if bound := growth.bound:
+                known["used_bytes"] += int(bound.with_gaps_bytes - bound.full_bytes)
+                known["is_held_by_readers"] = True
+            if bound and not self._is_fatal_alone(rise, rise.most):
                 outlook = _GAPS.format(format_size(self.projection.limits.host_bytes or 0))
                 yield growth, growth.cause(outlook, severity="warning", **known)
             else:
@@ -215,7 +227,8 @@ class LoaderGrowth:
     def _is_worth_telling(self, rise: Rise) -> bool:
         growth = rise.growth
         if growth.bound:
-            return self._is_tight(rise) or self._is_fatal_alone(rise, rise.most)
+            is_too_much = self._is_tight(rise) or self._is_fatal_alone(rise, rise.most)
+            return is_too_much and not self._has_run_out
         if growth.per is Per.NEW_SAMPLE:
             if rise.times:
                 return rise in self._caches() and self.projection.is_fatal(rise)

@@ -44,14 +44,15 @@ class MemoryLog:
         found = self._replay and self._replay.trend
         return bool(found and found.is_explained_by_bounds)
 
-    def unnoticed(self, owner: Owner, has_few_readings: bool) -> Growth | None:
+    def unnoticed(self, owner: Owner, readers: int, has_few_readings: bool) -> Growth | None:
         """Return a rise that the readings were too few, or too uneven, to show."""
         if not (self._fresh and (found := self._fresh.trend)):
             return None
-        is_telling = found.is_explained_by_bounds or (has_few_readings and found.culprit)
-        if not is_telling or found.bytes_per_read * found.reads < HOST_MEMORY.floors.rehearsal:
+        rate = sum(one.bytes_per_read for one in found.fillings) if has_few_readings else 0.0
+        rate = found.bytes_per_read if found.is_explained_by_bounds else rate
+        if rate * found.reads * readers < HOST_MEMORY.floors.faint:
             return None
-        return Growth(HOST_MEMORY, owner, found.bytes_per_read, Per.NEW_SAMPLE)
+        return Growth(HOST_MEMORY, owner, rate, Per.NEW_SAMPLE)
 
     def explain(self, growth: Growth, start: Usage, readers: int) -> Iterator[Growth]:
         """Yield a growth in the readers with its holder. A part that has a bound comes apart."""

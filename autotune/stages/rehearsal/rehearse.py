@@ -140,7 +140,7 @@ class Rehearsal:
         """A script of one rank does this in its own epochs, for all its loaders together."""
         seen = self._seen
         is_up_to_the_script = runs_own_epochs(seen.setup) and seen.setup.job.ranks == 1
-        is_doomed = errors_in(cause for _, cause in growth.LoaderGrowth(seen).causes())
+        is_doomed = errors_in(cause for _, cause in LoaderGrowth(seen).causes())
         if self._settings.restarts_workers and not (is_up_to_the_script or is_doomed):
             reading.start_remaining_epochs(self._epochs, self._starting_s)
 
