@@ -185,7 +185,8 @@ class LoaderGrowth:
             growth, filling = rise.growth, rise.growth.filling
             if self._is_worth_telling(rise) or self._has_read_whole_stream or self._has_run_out:
                 continue
-            if growth.bound and growth.bound.reads_to_full and filling:
+            fills = rise.added_by(self._seen.horizon.epochs) >= rise.most
+            if growth.bound and growth.bound.reads_to_full and filling and fills:
                 used = format_size(self.projection.used(HOST_MEMORY, self._seen.horizon.epochs))
                 yield f"memory once {filling.holder.name} is full: it is predicted to be {used}"
             elif not rise.times and rise in self._caches():
