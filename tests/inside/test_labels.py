@@ -185,7 +185,8 @@ class OnDevice(torch.Tensor):
 def test_labels_on_the_device_are_not_waited_for_while_a_trial_is_timed(kind, is_timed, is_read):
     batch, read = (torch.ones(2, 3), torch.tensor([0, 1]).as_subclass(kind)), []
     driver = SimpleNamespace(
-        loader=SimpleNamespace(next=lambda: (batch, 2), splits_itself=False),
+        loader=SimpleNamespace(next=lambda: (batch, 2)),
+        _may_end_unevenly=False,
         labels=SimpleNamespace(is_on=True, inspect=lambda *item: read.append(item)),
     )
 

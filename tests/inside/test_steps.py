@@ -9,7 +9,8 @@ import torch
 from autotune.inside.hooks.patches import install_hooks
 
 steps = []
-install_hooks(SimpleNamespace(backward=steps.append, built=None, iterate=None, length=None))
+unused = dict(built=None, iterate=None, length=None, begin_backward=lambda: None)
+install_hooks(SimpleNamespace(backward=steps.append, **unused))
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 

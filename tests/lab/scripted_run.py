@@ -231,6 +231,8 @@ class Loader:
         self.trainer.heartbeat.progress += batches
         self.trainer.process.frames, counters = IN_SCRIPT, self.trainer.counters
         if self._trains:
+            self.trainer.files.main.instructions.fed_batches += batches
+            self.trainer.files.main.instructions.begun_steps += batches
             counters.batches += batches
             counters.samples += batches * BATCH_SIZE
             counters.wait_ns += round(wait_s * 1e9)

@@ -140,7 +140,7 @@ def two_ranks(run, frames, batches=(5, 5)):
 
 @pytest.mark.parametrize(
     ("batches", "says", "rank"),
-    [((5, 5), "Every rank waits for the others", 0), ((6, 5), "Rank 1's stream ends first", 1)],
+    [((5, 5), "Every rank waits for the others", 0), ((6, 5), "Rank 1 ran out of batches", 1)],
 )
 def test_ranks_that_all_wait_for_each_other_are_one_hang(run, batches, says, rank):
     (finding,) = run.watch(two_ranks(run, [IN_BARRIER] * 2, batches), hang_timeout=3).findings

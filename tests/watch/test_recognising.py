@@ -30,6 +30,11 @@ class Rows(TensorDataset):
         vars(self).update(held)
 
 
+class Uses(Rows):
+    def __getitem__(self, index):
+        return self.file, self.transforms, self.rng
+
+
 class Others(Rows):
     pass
 
@@ -73,7 +78,8 @@ class Script:
         def use(loader):
             follower.iterate(iter, loader)
 
-        names = {"Loader": Loader, "use": use, "Rows": Rows, "Others": Others, "Stream": Stream}
+        names = {"Loader": Loader, "use": use}
+        names |= {kind.__name__: kind for kind in (Rows, Uses, Others, Stream)}
         with ThreadPoolExecutor(1) as thread:  # whose stack holds none of this test's calls
             thread.submit(runpy.run_path, str(path), names).result()
 
@@ -210,8 +216,9 @@ def test_a_library_builds_every_scripts_loader_with_the_same_calls(tmp_path):
         ("Loader(Rows(), 8)", 1),
         ("Loader(Rows(path=__file__), 8, worker_init_fn=print)", 1),
         ("Loader(Stream(), 8)", 0),
-        ("Loader(Rows(file=io.BytesIO()), 8)", 0),
-        ("Loader(Subset(Rows(transforms=[Rows(rng=random.Random())]), [0]), 8)", 0),
+        ("Loader(Rows(file=io.BytesIO()), 8)", 1),
+        ("Loader(Uses(file=io.BytesIO()), 8)", 0),
+        ("Loader(Subset(Uses(transforms=[Uses(rng=random.Random())]), [0]), 8)", 0),
     ],
 )
 def test_a_guess_adds_workers_only_where_they_read_the_same(tmp_path, loader, workers):
