@@ -11,31 +11,38 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-ENV = os.environ | {"PYTHONPATH": f"{ROOT / 'tests' / 'lab'}:{ROOT}"}
+ENV = os.environ | {"PYTHONPATH": f"{ROOT / 'tests' / 'lab'}:{ROOT}", "GLOO_SOCKET_IFNAME": "lo"}
 CONTROLS = ["faults:Healthy", "faults:ShardedStream", "faults:BoundedCache"]
 WORKLOADS = ["Jpeg", "Remote", "Table", "ShortEpochs", "Shards", "Light", "long_light"]
 
 HABITS = ["emptied", "recent", "one_cycle", "whole_validation", "set_epoch", "rebuilds"]
+CHANGES = ["unread 2p", "peeks 2p", "idle_library 2p", "method 2", "shuffles_its_share 2"]
+CASES = ["metric_reset", "while_true", "mosaic_shared_flag", "stream_buffer"]
+TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
 SCRIPTS = [
-    *(f"cases/ok_{name}.py" for name in ("metric_reset", "while_true")),
+    *(f"cases/ok_{name}.py" for name in CASES),
     *(f"habits.py {name}" for name in HABITS),
     *(f"with_validation.py {name}" for name in ("lightning epochs", "trainer steps")),
+    *(f"changes_its_data.py {words}" for words in CHANGES),
+    *(f"cases/validation_loaders.py {name}" for name in ("dropped", "last_two")),
+    *(f"{TORCHRUN} cases/ok_ddp_{name}.py" for name in ("agreed_stop", "weighted")),
+    *(f"{TORCHRUN} two_ranks.py {name}" for name in ("sampler", "own_shards", "slices", "joins")),
 ]
 
 
 def check(dataset):
-    is_control = dataset in CONTROLS
+    persists = dataset in CONTROLS or dataset.endswith(("2p", "shared_flag.py"))
     subject = (
         {"command": [sys.executable, *dataset.split()]} if ".py" in dataset else {"target": dataset}
     )
     config = {
-        "dataloader": {"batch_size": 16, "num_workers": 2, "persistent_workers": is_control},
-        "job": {**subject, "max_memory": "2GiB"},
+        "dataloader": {"batch_size": 16, "num_workers": 2, "persistent_workers": persists},
+        "job": {**subject, "max_memory": "3GiB" if TORCHRUN in dataset else "2GiB"},
     }
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(ROOT / "tests" / "scripts", folder, dirs_exist_ok=True)
@@ -54,6 +61,15 @@ def busy_core():
             spinner.kill()
 
 
+def show(subject, records):
+    passed = sum(record["status"] == "ok" for record in records)
+    findings = [finding for record in records for finding in record["findings"]]
+    slowest_s = max(record["duration_s"] for record in records)
+    print(f"{subject}: {passed} of {len(records)} passed, in up to {slowest_s} s", flush=True)
+    for finding in findings:
+        print(f"  {finding['severity']} {finding['code']}: {finding['message']}", flush=True)
+
+
 def main():
     everything = [*CONTROLS, *(f"workloads:{name}" for name in WORKLOADS)]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -63,17 +79,12 @@ def main():
     parser.add_argument("--busy", action="store_true", help="keep one core busy meanwhile")
     parser.add_argument("--jobs", type=int, default=1, help="checks that run at once")
     args = parser.parse_args()
-    with busy_core() if args.busy else contextlib.nullcontext():
-        for dataset in SCRIPTS if args.scripts else args.datasets:
-            with ThreadPoolExecutor(args.jobs) as pool:
-                records = list(pool.map(check, [dataset] * args.times))
-            passed = sum(record["status"] == "ok" for record in records)
-            found = Counter(finding["code"] for one in records for finding in one["findings"])
-            slowest_s = max(record["duration_s"] for record in records)
-            score = f"{passed} of {args.times} passed, in up to {slowest_s} s"
-            print(f"{dataset}: {score}; {dict(found)}", flush=True)
-            for finding in (finding for one in records for finding in one["findings"]):
-                print(f"  {finding['severity']}: {finding['message']}", flush=True)
+    subjects = SCRIPTS if args.scripts else args.datasets
+    load = busy_core() if args.busy else contextlib.nullcontext()
+    with load, ThreadPoolExecutor(args.jobs) as pool:
+        finished = pool.map(check, [one for one in subjects for _ in range(args.times)])
+        for subject in subjects:
+            show(subject, list(islice(finished, args.times)))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, islice
 
 from autotune.core.finding import Cause, loader_name
 from autotune.findings import ranks
@@ -45,15 +46,13 @@ class Deliveries:
 
     def among_ranks(self) -> Iterator[Cause]:
         training = [rows for rows in self.by_iteration(trains=True) if len(rows) > 1]
-        if shared := next(filter(None, map(ranks.shared_samples, training)), None):
-            yield shared
         leaks = (
             ranks.leak_into_validation(rows, validation)
             for rows in training[:1]
             for validation in self.by_iteration(trains=False)
         )
-        if leak := next(filter(None, leaks), None):
-            yield leak
+        # A leak comes first: ranks with different splits also have shares that overlap.
+        yield from islice(filter(None, chain(leaks, map(ranks.shared_samples, training))), 1)
 
     def among_epochs(
         self, is_shuffled: bool = False, counter: StateChange | None = None
@@ -64,12 +63,10 @@ class Deliveries:
             if first.rank != min(row.rank for row in self._rows.values()):
                 continue
             is_tuned = not first.loader
-            if _repeats_order(rows) and (
-                first.is_shuffled or (is_tuned and (is_shuffled or counter))
-            ):
-                cause = repeated_order(
-                    loader_name(first.use), first.has_set_epoch, counter if is_tuned else None
-                )
+            is_meant_to_differ = first.is_shuffled or (is_tuned and (is_shuffled or counter))
+            if is_meant_to_differ and _repeats_order(rows):
+                name = loader_name(first.use)
+                cause = repeated_order(name, first.has_set_epoch, counter if is_tuned else None)
                 yield cause.but(location=cause.location or first.use.iterated_at)
             empty = next((row for row in rows[1:] if row.is_complete and not row.batches), None)
             if empty and first.batches:

@@ -12,13 +12,17 @@ from autotune.wire.memory_notes import Census, Holder, MemoryNote
 _LATE_SHARE = 0.3  # of a process's reads, over which a holder must have stopped growing
 _UNEXPLAINED_SHARE, _DRIFT_BYTES = 0.25, MIB  # of the heap's rise, that estimates may miss
 _NAMED_SHARE, _BLAMED_SHARE = 0.2, 0.1  # of the heap's rise, and of memory that has run out
-_MANY_ENTRIES = 16
+_GAPS_BLAMED_SHARE, _MANY_ENTRIES = 0.3, 16
 _MIN_RISES, _RISES_FOR_EACH_FALL = 3, 5  # from one census to the next
 # A cache that drops entries leaves gaps in the heap. They level off at up to 55% of its size.
 _GAP_SHARE, _SETTLED_GAP_SHARE = 0.6, 0.03
 _SMALLER_BUFFER = (
     "Make the buffer smaller, or shuffle before decoding, so that it holds encoded samples. Or use "
     "fewer workers: each fills its own."
+)
+_NO_GAPS = (
+    "Set the environment variable MALLOC_MMAP_THRESHOLD_=1048576, so that large blocks go back to "
+    "the system when they are freed."
 )
 
 
@@ -166,10 +170,8 @@ def _filling(
     rate = (max(sizes) - max(sizes[: late + 1])) / reads
     is_at_capacity = holder.entries >= (holder.capacity or holder.entries + 1)
     if rate > 0 and not is_at_capacity:
-        if not (
-            holder.capacity or _keeps_rising(holder, sizes)
-        ):  # such as the sample that is being read
-            return None
+        if not (holder.capacity or _keeps_rising(holder, sizes)):
+            return None  # such as the sample that is being read
         # Entries that share their memory have been counted several times.
         scale = min(1.0, live_per_read / rate) if live_per_read > 0 else 1.0
         return Filling(holder, scale * sizes[-1], scale * rate, is_full=False)
@@ -205,7 +207,7 @@ def naming_holder(
     found += [Filling(one, one.size_bytes, 0.0, is_full=False) for one in held]
     least_bytes = _BLAMED_SHARE * used_bytes / readers
     if not (largest := next((one for one in found if one.size_bytes >= least_bytes), None)):
-        return cause
+        return _naming_gaps(cause, censuses, _GAPS_BLAMED_SHARE * used_bytes / readers)
     if largest.holder.entries >= _MANY_ENTRIES:  # so no single sample is to blame
         cause = cause.but(index=None, advice=largest.advice, location=largest.holder.location)
     if largest.is_bounded:
@@ -213,3 +215,12 @@ def naming_holder(
         coming_bytes = readers * (largest.full_bytes - largest.size_bytes + gap_bytes)
         cause = cause.but(used_bytes=int(used_bytes + coming_bytes), is_held_by_readers=True)
     return cause.with_remark(largest.sentence)
+
+
+def _naming_gaps(cause: Cause, censuses: Sequence[Census], least_bytes: float) -> Cause:
+    """glibc may never reuse the place of a large tensor, once a small one lies beside it."""
+    gap_bytes = max((one.gap_bytes for one in censuses), default=0)
+    if gap_bytes < least_bytes:
+        return cause
+    remark = f"In one process, {format_size(gap_bytes)} was freed but not reused (fragmentation)."
+    return cause.but(index=None, advice=_NO_GAPS).with_remark(remark)

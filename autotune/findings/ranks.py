@@ -37,11 +37,8 @@ _LENGTH_REMEDY = (
 def informative_fields(row: Delivery) -> set[str]:
     """Return the fields that differ from one batch to the next."""
     batches = row.first_batches
-    return (
-        {field for field in batches[0] if len({one.get(field) for one in batches}) > 1}
-        if batches
-        else set()
-    )
+    fields = batches[0] if batches else ()
+    return {field for field in fields if len({one.get(field) for one in batches}) > 1}
 
 
 def have_same_batches(left: Delivery, right: Delivery) -> bool:
@@ -76,9 +73,9 @@ def shared_samples(rows: Sequence[Delivery]) -> Cause | None:
     for left, right in combinations(rows[:_MAX_COMPARED_RANKS], 2):
         if left.repeats_samples or _takes_its_own_part(left, right):
             return None
-        if _step_together(left, right) and (
-            cause := _same_batches(left, right) or _overlap(left, right, len(rows))
-        ):
+        if not _step_together(left, right):
+            continue
+        if cause := _same_batches(left, right) or _overlap(left, right, len(rows)):
             # Without DistributedDataParallel, the ranks may share a model and not the data.
             severity = cause.severity if left.parallel else "warning"
             known = {"location": left.use.location, "rank": right.rank, "epoch": left.epoch}

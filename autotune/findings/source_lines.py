@@ -57,16 +57,24 @@ def _changes(node: ast.AST, name: str) -> bool:
         return called == f"set_{name.lstrip('_')}" or (
             called in ("shuffle", "setattr") and is_given
         )
-    targets = getattr(node, "targets", None) or [getattr(node, "target", None)]
-    if not isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Delete):
-        return False
-    parts = [part for one in targets if one for part in getattr(one, "elts", [one])]
-    return name in map(_last_name, parts)
+    return name in map(_last_name, _targets(node))
 
 
-def _is_of_an_attribute(node: ast.AST) -> bool:
-    targets = getattr(node, "targets", None) or [getattr(node, "target", None)]
-    return not all(isinstance(one, ast.Name) for one in targets)
+def _targets(node: ast.AST) -> list[ast.AST]:
+    """Return what a statement assigns to or deletes."""
+    if isinstance(node, ast.AugAssign | ast.AnnAssign):
+        return [node.target]
+    targets = node.targets if isinstance(node, ast.Assign | ast.Delete) else []
+    return [part for one in targets for part in getattr(one, "elts", [one])]
+
+
+def _sets_a_variable(node: ast.AST, name: str) -> bool:
+    return any(isinstance(one, ast.Name) and one.id == name for one in _targets(node))
+
+
+def _variables_in(node: ast.AST) -> set[str]:
+    changed = _targets(node) or [node]
+    return {part.id for one in changed for part in ast.walk(one) if isinstance(part, ast.Name)}
 
 
 def line_that_changes(change: StateChange, by_reading: bool) -> str | None:
@@ -81,12 +89,13 @@ def line_that_changes(change: StateChange, by_reading: bool) -> str | None:
     def likelihood(one: _Statement) -> tuple[bool, ...]:
         reads = bool(_READING.match(one.function or ""))
         is_in_the_loop = one.is_in_a_loop and not by_reading
-        return reads == by_reading, is_in_the_loop, not isinstance(one.node, ast.Call)
+        names_it = not _variables_in(one.node).isdisjoint(change.variables)
+        return reads == by_reading, names_it, is_in_the_loop, not isinstance(one.node, ast.Call)
 
     names = re.findall(r"[^\W\d]\w*", change.path)
     for position, name in reversed(list(enumerate(names))):
         found = [one for one in statements if _changes(one.node, name)]
-        found = [one for one in found if not position or _is_of_an_attribute(one.node)]
+        found = [one for one in found if not (position and _sets_a_variable(one.node, name))]
         if found and (position or len(names) == 1):
             return max(found, key=likelihood).location
     return None

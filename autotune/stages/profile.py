@@ -248,10 +248,8 @@ class _Profile:
         is_wanted = space.allows(settings) and is_quick
         if space.base.num_workers and not race.avoided:  # dropping them needs the same proof
             count = min(settings.num_workers, space.base.num_workers)
-            settings, is_wanted = (
-                space.base.but(num_workers=count, batch_size=settings.batch_size, env=settings.env),
-                True,
-            )
+            own = space.base.but(batch_size=settings.batch_size, env=settings.env)
+            settings, is_wanted = own.but(num_workers=count), True
         if self._has_checked_workers or not is_wanted:
             return
         self._has_checked_workers, read_s = True, self._context.pace.unchosen_workers_s

@@ -34,6 +34,7 @@ class StateChange:
     before: float = 0  # the number, or the length
     after: float = 0
     files: tuple[str, ...] = ()  # of the user's, in which the line may be
+    variables: tuple[str, ...] = ()  # by which their running code knows the dataset or its parts
 
     @property
     def is_surely_a_setting(self) -> bool:

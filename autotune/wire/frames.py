@@ -1,6 +1,7 @@
 """Stacks and exceptions as plain data, and telling the user's code from the rest."""
 
 import functools
+import inspect
 import linecache
 import os
 import re
@@ -80,6 +81,15 @@ def is_internal(frame: Frame) -> bool:
 def is_users_file(file: str) -> bool:
     frame = Frame(file, 0, "")
     return not (is_internal(frame) or installed_package(frame))
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13 a frame keeps the copy that it gives, and so keeps old values alive."""
+    given = frame.f_locals
+    variables = dict(given)
+    if type(given) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        given.clear()
+    return variables
 
 
 def running_frames() -> list[FrameType]:

@@ -36,6 +36,11 @@ def test_an_attribute_that_has_grown_is_named():
     assert (cause.location, cause.is_held_by_readers) == ("d.py:7", False)
 
 
+def test_gaps_in_the_heap_are_named():
+    finding = ran_out_with(Census(1, 0, 40, GIB, 800 * MIB, ())).finding()
+    assert "fragmentation" in finding.message and "MALLOC_MMAP_THRESHOLD_" in finding.remedy
+
+
 def test_views_are_named():
     cause = ran_out_with(SentViews(1, 0, "sample[0]", "d.py:3", 4, 4 * KIB, 4, 100 * MIB, 1, 4))
     assert "needs 1.0 KiB and carries 25.0 MiB" in cause.finding().message
@@ -46,9 +51,10 @@ def test_views_are_named():
     [
         [census(900, reads=10), census(900, reads=500)],
         [census(20, is_local=True)],
+        [Census(1, 0, 40, GIB, 50 * MIB, ())],
         [SentViews(1, 0, "sample[0]", None, 4, 4 * KIB, 4, MIB, 1, 4)],
     ],
-    ids=["loaded beforehand", "a small buffer", "small views"],
+    ids=["loaded beforehand", "a small buffer", "few gaps", "small views"],
 )
 def test_what_did_not_take_it_is_not_blamed(notes):
     cause = ran_out_with(*notes)

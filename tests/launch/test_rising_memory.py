@@ -18,6 +18,7 @@ UNBATCHED = {"batch_size": None}
 CPUS = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else [0]
 ONE_CPU = ["taskset", "-c", str(CPUS[0])]
 BINDING = {"OMP_PROC_BIND": "true"}
+NO_GAPS = {"MALLOC_MMAP_THRESHOLD_": "1048576"}  # large tensors would fragment the workers' heaps
 
 
 @dataclass
@@ -57,6 +58,7 @@ FAULTS = [
     Row("clips", SHARED, says=("sample['clip']", "147 KiB", "21.5 MiB", "clone"), line="__getitem__", loader=CLIPS, prefix=SMALL_SHM, quick=True),
     Row("clips", ("host-memory",), says=("clone",), loader=CLIPS, job={"max_memory": "800MiB"}),
     Row("clips frames=200", SHARED, "warning", says=("clone",), loader=CLIPS, job=FEW_EPOCHS),
+    Row("clips how=cloned", ("host-memory",), says=("fragmentation", *NO_GAPS), loader=CLIPS),
     Row("validation_loaders.py loaders", GROWTH, says=("4 after epoch 2", "`runner.prepared`"), line="# loaders"),
     Row("validation_loaders.py iterators", GROWTH, says=("iterator", "`runner.prepared`"), line="# iterators"),
     Row("shuffles_after_loader.py 4000", GROWTH, says=("shuffle", "ran out"), loader=UNBATCHED),
@@ -71,9 +73,9 @@ HEALTHY = [
     *(Row(f"Cached how={how}", loader=PERSISTENT) for how in ("ordered", "decode", "remembered")),
     *(Row(f"Cached how={how} entries=4000") for how in ("decode", "counted")),
     Row("Cached entries=10000", loader=NO_WORKERS),
-    *(Row(f"clips how={how}", loader=CLIPS, job=FEW_EPOCHS, prefix=SMALL_SHM) for how in ("cloned", "stacked")),
+    *(Row(f"clips how={how}", loader=CLIPS, job=FEW_EPOCHS, prefix=SMALL_SHM, env=NO_GAPS) for how in ("cloned", "stacked")),
     *(Row(f"validation_loaders.py {how}") for how in ("dropped", "last_two")),
-    Row("shuffles_after_loader.py 200", loader=UNBATCHED),
+    Row("shuffles_after_loader.py 200", loader=UNBATCHED, env=NO_GAPS),
     Row("pinned how=apart"),
     Row("pinned how=free", prefix=ONE_CPU),
     Row("validation_loaders.py dropped", job={"under": ONE_CPU}, env={"TASKSET": "in the command"}),

@@ -17,37 +17,48 @@ from autotune.inside.guest import applying, recovery
 from autotune.inside.guest.asked import asked_of
 from autotune.inside.hooks.follower import follower
 from autotune.inside.hooks.ledger import LoaderState
-from autotune.inside.hooks.patches import ByIdentity
 from autotune.inside.hooks.settings import TorchLoader
-from autotune.inside.hooks.walk import roots_of, state_of
+from autotune.inside.hooks.walk import Walk, roots_of
 from autotune.wire.applying import Wishes
 from autotune.wire.delivery import StateChange
 from autotune.wire.real_run import Undone
 
 _MIN_INTERVAL_S, _TIME_SHARE = 0.25, 0.005  # for the looks that may be left out
+_ATTRIBUTE = "_dltune_copy"
 
 
 class _Copy:
-    """What the dataset was like when a set of workers started."""
+    """What the dataset was like when a set of workers started.
+
+    It is kept on their iterator: it refers to parts of the dataset, which may refer to that.
+    """
 
     def __init__(self, loader: TorchLoader, are_ours: bool) -> None:
         self.loader = weakref.ref(loader)
         self.are_ours = are_ours  # the script itself has no workers
-        self._look(loader)
-        self._at_start = self._now
+        walk = self._look(loader)
+        self._at_start, self._settings = walk.state, list(walk.settings())
 
-    def _look(self, loader: TorchLoader) -> None:
+    def _look(self, loader: TorchLoader) -> Walk:
         began = time.perf_counter()
-        self._now = state_of(**roots_of(loader))
+        walk = Walk(roots_of(loader), is_thorough=True)
         self._due_at = began + max(_MIN_INTERVAL_S, (time.perf_counter() - began) / _TIME_SHARE)
+        return walk
 
-    @property
     def is_due(self) -> bool:
+        """A setting that is assigned to shows at once. Other changes need a whole look."""
+        if any(one.has_changed for one in self._settings):
+            self._settings = [one for one in self._settings if not one.has_changed]
+            return True
         return time.perf_counter() >= self._due_at
 
     def changes(self, loader: TorchLoader) -> tuple[StateChange, ...]:
-        self._look(loader)
-        return self._now.changes_since(self._at_start)
+        return self._look(loader).state.changes_since(self._at_start)
+
+
+def _copy_of(iterator: Any) -> _Copy | None:
+    copy: _Copy | None = vars(iterator).get(_ATTRIBUTE)
+    return copy
 
 
 class CopyKeeper:
@@ -55,21 +66,20 @@ class CopyKeeper:
 
     def __init__(self, wishes: Wishes, note: Callable[[Undone], None]) -> None:
         self.wishes, self._note = wishes, note
-        self._copies = ByIdentity[_Copy]()  # by iterator
         self._told: set[bool] = set()
 
     def started(self, loader: TorchLoader, state: LoaderState, iterator: Any) -> None:
         are_ours = state.is_tuned and not state.own.num_workers
         if loader.num_workers and (are_ours or loader.persistent_workers):
-            self._copies[iterator] = _Copy(loader, are_ours)
+            vars(iterator)[_ATTRIBUTE] = _Copy(loader, are_ours)
 
     def before_epoch(
         self, loader: TorchLoader, state: LoaderState, iterator: Any
     ) -> tuple[StateChange, ...]:
         """End stale workers that persist because of us. Return what others will miss."""
-        copy = self._copies.get(iterator)
+        copy = _copy_of(iterator)
         if not self._is_made_persistent(state):
-            return copy.changes(loader) if copy and copy.is_due else ()
+            return copy.changes(loader) if copy and copy.is_due() else ()
         changes = copy.changes(loader) if copy else ()
         if changes or not copy:
             iterator._shutdown_workers()
@@ -89,14 +99,14 @@ class CopyKeeper:
 
         Return the fetcher that reads in their place, if they are ended now.
         """
-        copy = self._copies.get(iterator)
-        if not (copy and copy.are_ours and copy.is_due and iterator._task_info):
+        copy = _copy_of(iterator)
+        if not (copy and copy.are_ours and iterator._task_info and copy.is_due()):
             return None
         if (loader := copy.loader()) is None or not (state := follower.loaders.get(loader)):
             return None
         if not (changes := [one for one in copy.changes(loader) if one.is_surely_a_setting]):
             return None
-        self._copies.pop(iterator)
+        del vars(iterator)[_ATTRIBUTE]
         fetcher = _go_on_without_workers(iterator) if recovery.is_possible(loader) else None
         self.wishes = replace(self.wishes, settings=self.wishes.settings | {"num_workers": 0})
         loader._iterator = None

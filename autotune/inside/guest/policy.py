@@ -243,11 +243,8 @@ class Guest(Policy):
         return made  # type: ignore[no-any-return]
 
     def next(self, own: Callable[[Any], Any], iterator: Any) -> Any:
-        watched, trainer, workers = (
-            self._watched.get(iterator),
-            self._trainer,
-            worker_sets.get(iterator),
-        )
+        watched, workers = self._watched.get(iterator), worker_sets.get(iterator)
+        trainer = self._trainer
         with _quietly:
             if (fetcher := self._copies.before_batch(iterator)) and watched and workers:
                 watched = watched._replace(tracer=resting_tracer(workers, fetcher))

@@ -191,7 +191,12 @@ def attributes_of(value: Any) -> dict[str, Any]:
                     found[name] = slot.__get__(value)
                 except AttributeError:  # it is not set
                     continue
-    return found | (dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {})
+    return found | own_dict(value)
+
+
+def own_dict(value: Any) -> dict[str, Any]:
+    found = object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
+    return found if isinstance(found, dict) else dict(found)
 
 
 def columns_of_table(value: Any) -> list[Any] | None:

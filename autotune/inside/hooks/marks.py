@@ -149,7 +149,8 @@ def rebuilt_from(loader: TorchLoader) -> TorchLoader | None:
             source = frame.f_locals.get(name)
             is_loader = isinstance(source, DataLoader) and source is not loader
             if is_loader and any(source.dataset is one for one in datasets):  # type: ignore[union-attr]
-                return source
+                # accelerate's loaders only pose as torch's, and hold the real one.
+                return vars(source).get("base_dataloader", source)
     return None
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from autotune.inside.hooks.digests import Digest, Sort, checksum
 from autotune.wire.delivery import How, StateChange
-from autotune.wire.frames import is_users_file, running_frames
+from autotune.wire.frames import is_users_file, running_frames, variables_of
 
 _MAX_CHANGES = 8
 _REORDERING = {"shuffle", "randperm", "permutation"}
@@ -40,6 +40,7 @@ class State:
     users_names: set[str] = field(default_factory=set)  # that their own code reads
     assigned: set[str] = field(default_factory=set)  # by that code
     files: set[str] = field(default_factory=set)
+    object_ids: set[int] = field(default_factory=set)  # of those whose attributes are parts
 
     @property
     def shuffles(self) -> bool:
@@ -47,6 +48,12 @@ class State:
         off = checksum(False)
         is_off = any("shuffle" in p.name and p.digest.content == off for p in self.parts.values())
         return bool(_REORDERING & self.users_names) and not is_off
+
+    def is_read_by_user(self, part: Part) -> bool:
+        return part.is_users or (part.name in self.users_names and not part.is_in_a_library)
+
+    def is_a_setting(self, part: Part) -> bool:
+        return self.is_read_by_user(part) and part.name not in self.assigned
 
     def changes_since(self, before: "State") -> tuple[StateChange, ...]:
         """Return the outermost parts that differ, those that surely matter first."""
@@ -63,13 +70,19 @@ class State:
     def _change(self, path: str, how: How, before: "State") -> StateChange:
         old, new = before.parts.get(path), self.parts.get(path)
         part = new or before.parts[path]
-        is_named = part.name in self.users_names | before.users_names
-        is_read = part.is_users or (is_named and not part.is_in_a_library)
+        is_read = self.is_read_by_user(part) or before.is_read_by_user(part)
         size_before, size_after = (one.digest.size if one else 0 for one in (old, new))
-        callers = (frame.f_code.co_filename for frame in running_frames())
-        files = tuple(dict.fromkeys([*filter(is_users_file, callers), *sorted(self.files)]))
+        callers = [one for one in running_frames() if is_users_file(one.f_code.co_filename)]
+        files = dict.fromkeys([*(one.f_code.co_filename for one in callers), *sorted(self.files)])
+        variables = (
+            name
+            for frame in callers
+            for name, value in variables_of(frame).items()
+            if id(value) in self.object_ids
+        )
         is_set = part.name in self.assigned or part.kind is LRU_CACHE
-        return StateChange(path, how, is_read, is_set, size_before, size_after, files)
+        sizes = size_before, size_after
+        return StateChange(path, how, is_read, is_set, *sizes, tuple(files), tuple(variables))
 
     def counters(self) -> tuple[StateChange, ...]:
         """Return the numbers that reading may change, even if only at the end of a stream."""

@@ -38,6 +38,21 @@ class Found(NamedTuple):
     is_in_a_library: bool = False  # in one of its objects, so a like name of the user's is chance
 
 
+class Setting(NamedTuple):
+    """An attribute, a key or a global, with the value that it had."""
+
+    scope: dict[str, Any]
+    name: str
+    value: Any
+
+    @property
+    def has_changed(self) -> bool:
+        now = self.scope.get(self.name)
+        if now is self.value:
+            return False
+        return not (_are_plain([now, self.value]) and now == self.value)
+
+
 def state_of(is_thorough: bool = True, **roots: Any) -> State:
     return Walk(roots, is_thorough).state
 
@@ -69,13 +84,22 @@ class Walk:
         store = operator.setitem if isinstance(place.owner, dict) else setattr
         store(place.owner, place.name, number + amount)
 
+    def settings(self) -> Iterator[Setting]:
+        """Yield those that the user's reading code uses, and does not set itself."""
+        for path, part in self.state.parts.items():
+            owner = self.places[path].owner
+            if owner is None or isinstance(owner, type) or not self.state.is_a_setting(part):
+                continue
+            scope = owner if type(owner) is dict else digests.own_dict(owner)
+            if part.name in scope:
+                yield Setting(scope, part.name, scope[part.name])
+
     def _follow_lookup_tables(self) -> bool:
         """Where no key of a dict is named, any may be looked up."""
         while self._keys_of_dicts and not self._queue:
             if (keys := self._keys_of_dicts.pop()).isdisjoint(self._names):
-                self._queue += [
-                    one for key in sorted(keys) for one in self._unnamed.pop(f"[{key}", ())
-                ]
+                for key in sorted(keys):
+                    self._queue += self._unnamed.pop(f"[{key}", ())
         return bool(self._queue)
 
     def _add_names(self, names: Any) -> None:
@@ -113,9 +137,8 @@ class Walk:
             return self._of_collection(place, value)
         if (columns := digests.columns_of_table(value)) is not None:
             each = [digests.of_plain(one) or digests.of_opaque(one) for one in columns]
-            return Digest(
-                Sort.COLLECTION, checksum([one.content for one in each]), len(value), each
-            )
+            content = checksum([one.content for one in each])
+            return Digest(Sort.COLLECTION, content, len(value), each)
         return self._of_object(place, value)
 
     @property
@@ -136,14 +159,8 @@ class Walk:
             return Digest(Sort.COLLECTION, 0, 0 if is_config else length)
         if length <= _FEW_ITEMS and base in (list, tuple) and not _are_plain(items):
             for position, item in enumerate(items):
-                self._queue.append(
-                    (
-                        place._replace(
-                            path=f"{place.path}[{position}]", parent=place.path, owner=None
-                        ),
-                        item,
-                    )
-                )
+                path = f"{place.path}[{position}]"
+                self._queue.append((place._replace(path=path, parent=place.path, owner=None), item))
             return Digest(Sort.COLLECTION, 0, length)
         self._long_parts += length > _FEW_ITEMS
         if not self._has_room:
@@ -156,15 +173,15 @@ class Walk:
         is_standard = package in sys.stdlib_module_names and not _is_users_class(kind)
         if is_standard and package not in _PLAIN_HOLDERS:
             return digests.of_opaque(value)
+        self.state.object_ids.add(id(value))
         is_foreign = not (is_standard or _is_users_class(kind))
         for name, item in attributes.items():
             inner = Found(f"{place.path}.{name}", place.path, name, value)
             self._offer(inner._replace(is_in_a_library=is_foreign), item)
         self._enter_class(kind)
-        is_native = not (attributes or kind.__dictoffset__)
-        return (
-            digests.of_opaque(value) if is_native else Digest(Sort.VALUE, checksum(kind.__name__))
-        )
+        if not (attributes or kind.__dictoffset__):  # its state is in native code
+            return digests.of_opaque(value)
+        return Digest(Sort.VALUE, checksum(kind.__name__))
 
     def _enter_class(self, kind: type) -> None:
         for owner in kind.__mro__[:-1]:
@@ -194,10 +211,8 @@ class Walk:
             self._enter_function(value)
         if isinstance(place.owner, type) or kind is ModuleType:
             return None
-        code = getattr(value, "__code__", None)
-        return Digest(
-            Sort.VALUE, checksum(getattr(value, "__name__", ""), code and code.co_firstlineno)
-        )
+        name, code = getattr(value, "__name__", ""), getattr(value, "__code__", None)
+        return Digest(Sort.VALUE, checksum(name, code and code.co_firstlineno))
 
     def _enter_function(self, function: FunctionType) -> None:
         code, scope = function.__code__, function.__globals__

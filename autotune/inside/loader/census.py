@@ -19,8 +19,8 @@ from torch.utils.data._utils.fetch import _BaseDatasetFetcher
 
 from autotune.core.units import MIB
 from autotune.inside.hooks.tracer import ReadWrapper, Tracer
-from autotune.inside.loader.holders import find_holders, variables_of
-from autotune.wire.frames import Frame, is_internal
+from autotune.inside.loader.holders import find_holders
+from autotune.wire.frames import Frame, is_internal, variables_of
 from autotune.wire.heartbeat import Mode
 from autotune.wire.memory_notes import CENSUS_SIGNAL, Census
 

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import inspect
 import queue
 import re
 import sys
@@ -25,7 +24,7 @@ from autotune.inside.loader.object_sizes import (
     length,
     some_entries,
 )
-from autotune.wire.frames import is_users_file
+from autotune.wire.frames import is_users_file, variables_of
 from autotune.wire.memory_notes import Holder
 
 _MAX_OBJECTS, _MAX_HOLDERS = 3000, 16
@@ -50,15 +49,6 @@ class _Named:
     scope: Mapping[str, Any] = field(default_factory=dict)  # in which they look up names
     is_local: bool = False
     owner: Any = None  # a library's cache or queue, of which this is the inner container
-
-
-def variables_of(frame: FrameType) -> dict[str, Any]:
-    """Before Python 3.13 a frame keeps the copy that it gives, and so keeps old values alive."""
-    given = frame.f_locals
-    variables = dict(given)
-    if type(given) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        given.clear()
-    return variables
 
 
 def find_holders(roots: Iterable[Any]) -> tuple[Holder, ...]:

@@ -67,10 +67,8 @@ class Rehearsal:
         """Raises ``RehearsalCutShort`` if the budget ends first."""
         context, seen = self._context, self._seen
         self._collect(self._check_loader(), self._of_loader)
-        earlier, labels = (
-            causes_in(self._settled(self._of_loader)),
-            LabelCheck(context, seen, self._full),
-        )
+        earlier = causes_in(self._settled(self._of_loader))
+        labels = LabelCheck(context, seen, self._full)
         self._collect(labels.run(earlier, self._samples.longest), self._of_loader)
         is_worth_it = all(map(_may_be_the_scripts, self._errors()))
         if seen.setup.workload.script and is_worth_it and not self._is_cut_short:

@@ -19,9 +19,8 @@ class ScriptDeliveries:
     def __init__(self, deliveries: Deliveries, report: ScriptReport | None, epochs: int) -> None:
         self._deliveries, self._report = deliveries, report
         self._tuned = next((rows for rows in deliveries.by_loader() if not rows[0].loader), [])
-        self._has_one_epoch = epochs == 1 or bool(
-            report and report.is_at_exit and len(self._tuned) < 2
-        )
+        has_exited = bool(report and report.is_at_exit)
+        self._has_one_epoch = epochs == 1 or (has_exited and len(self._tuned) < 2)
 
     def _missed(self) -> Iterator[_Missed]:
         """Yield, for each loader, the changes that its workers have not seen, earliest first."""
@@ -110,11 +109,8 @@ class ScriptDeliveries:
         match provisional.unless:
             case Unless.LOOP_COPES:
                 has_hung = any(one.code == "hang" for one in errors_in(found))
-                return (
-                    has_hung
-                    or len(self._tuned) > 1
-                    or bool(self._report and self._report.is_at_exit)
-                )
+                has_exited = bool(self._report and self._report.is_at_exit)
+                return has_hung or has_exited or len(self._tuned) > 1
             case Unless.LOOP_SETS_IT:
                 return provisional.path in changed or self._has_one_epoch
             case Unless.LOOP_RENEWS_IT:

@@ -1,6 +1,7 @@
 """What workers change in their own copies of the dataset, and whether the samples depend on it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from autotune.core.sameness import Doubt, Keep
 from autotune.findings import state_changes
@@ -91,23 +92,18 @@ class WorkerStateCheck:
         epochs, length = self._setup.job.epochs, self._setup.workload.length or _ASSUMED_SAMPLES
 
         def late(number: StateChange) -> int:
-            return (
-                epochs if self._is_stream and number.after - number.before <= 1 else epochs * length
-            )
+            counts_epochs = self._is_stream and number.after - number.before <= 1
+            return epochs if counts_epochs else epochs * length
 
-        soon = tuple((one.path, 1) for one in numbers)
-        at_the_end = tuple((one.path, late(one)) for one in numbers)
-        role = self._role
-        roles = [WorkerRole(role.id, role.num_workers, role.seed, one) for one in (soon, ())]
-        changed, control = self._workers.read(roles)
+        soon = replace(self._role, advanced=tuple((one.path, 1) for one in numbers))
+        at_the_end = replace(self._role, advanced=tuple((one.path, late(one)) for one in numbers))
+        changed, control = self._workers.read([soon, self._role])
         if differ(first, control, changed):
             return True
         # A stream may skip to its position by reading, so that must stay small.
-        if self._is_stream and any(amount > epochs for _, amount in at_the_end):
+        if self._is_stream and any(late(one) > epochs for one in numbers):
             return False
-        (changed,) = self._workers.read(
-            [WorkerRole(role.id, role.num_workers, role.seed, at_the_end)]
-        )
+        (changed,) = self._workers.read([at_the_end])
         return differ(first, control, changed)
 
     def _of_counter(self, counter: StateChange) -> Results:

@@ -7,9 +7,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from autotune.inside.hooks.workers import deaths, note, worker_sets
-from autotune.inside.loader.holders import variables_of
 from autotune.inside.loader.object_sizes import PLAIN_DATA, attributes, is_a
-from autotune.wire.frames import Frame, is_internal, is_users_file, running_frames
+from autotune.wire.frames import Frame, is_internal, is_users_file, running_frames, variables_of
 from autotune.wire.heartbeat import HeartbeatFile
 from autotune.wire.memory_notes import LiveWorkers
 
