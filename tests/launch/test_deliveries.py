@@ -32,10 +32,10 @@ def case(name, *codes, epochs=10, **rest):
 TWO = {"num_workers": 2}
 # fmt: off
 FAULTS = [
-    changing("method", "2p", *STALE, says=("`dataset.mixes`",), line="# closed", known={"epoch": 10}, quick=True),
+    changing("method", "2p", *STALE, says=("`dataset.mixes`",), line="# closed", known={"epoch": 10}),
     changing("library", "2p", *STALE, says=("`dataset.resize.size`",), line="# resized"),
     changing("collate", "2p", *STALE, says=("`collate_fn.is_on`",), line="# switched"),
-    changing("global", "2p", *STALE, says=("`NOISE`",), line="# raised"),
+    changing("global", "2p", *STALE, says=("`NOISE`",), line="# raised", quick=True),
     changing("grows", "2p", *STALE, says=("`dataset.rows`", "IndexError"), line="# grown"),
     changing("validation", "2", *STALE, says=("validation loader",), line="# held out"),
     changing("mid_epoch", "2", *STALE, severity="warning", says=("next epoch",), line="# stepped"),

@@ -45,6 +45,7 @@ def confined(what, *says, **rest):
 
 MEMORY, GROWTH, SHARED = ("host-memory", "growth"), ("growth",), ("shared-memory",)
 ONE_GIB, FEW_EPOCHS = {"max_memory": "1GiB"}, {"epochs": 3}
+ONE_SMALL_EPOCH = {"epochs": 1, "max_memory": "1800M"}
 
 # fmt: off
 FAULTS = [
@@ -61,6 +62,8 @@ FAULTS = [
     Row("clips how=cloned", ("host-memory",), says=("fragmentation", *NO_GAPS), loader=CLIPS),
     Row("validation_loaders.py loaders", GROWTH, says=("4 after epoch 2", "`runner.prepared`"), line="# loaders"),
     Row("validation_loaders.py iterators", GROWTH, says=("iterator", "`runner.prepared`"), line="# iterators"),
+    Row("stream_decoded_buffer.py", MEMORY, says=("shuffle",), job=ONE_SMALL_EPOCH),
+    Row("clip_views.py", SHARED, says=("clone",), loader=CLIPS, job=FEW_EPOCHS, prefix=SMALL_SHM),
     Row("shuffles_after_loader.py 4000", GROWTH, says=("shuffle", "ran out"), loader=UNBATCHED),
     confined("pinned how=together", "set in the worker", line="def onto_the_first_cpu", job=FEW_EPOCHS, quick=True),
     confined("pinned how=trainer", "inherit"),
@@ -76,6 +79,7 @@ HEALTHY = [
     *(Row(f"clips how={how}", loader=CLIPS, job=FEW_EPOCHS, prefix=SMALL_SHM, env=NO_GAPS) for how in ("cloned", "stacked")),
     *(Row(f"validation_loaders.py {how}") for how in ("dropped", "last_two")),
     Row("shuffles_after_loader.py 200", loader=UNBATCHED, env=NO_GAPS),
+    Row("ok_stream_buffer.py", job=ONE_SMALL_EPOCH),
     Row("pinned how=apart"),
     Row("pinned how=free", prefix=ONE_CPU),
     Row("validation_loaders.py dropped", job={"under": ONE_CPU}, env={"TASKSET": "in the command"}),

@@ -52,7 +52,8 @@ def test_reruns_start_no_workers(tmp_path, workers, monkeypatch, short_pace):
 
     runs = [one for one in record.trials if one.dataloader["num_workers"] and one.samples_per_s]
     assert (record.status, len(runs)) == ("ok", 3), record.trials
-    assert len(list(workers.iterdir())) == 3  # to measure, to profile and to rehearse
+    # To measure, to profile, to rehearse, and to see what a new worker changes in the dataset.
+    assert len(list(workers.iterdir())) == 4
 
 
 @pytest.mark.faults

@@ -91,7 +91,8 @@ class Stream(IterableDataset):
         start, stride = (info.id, info.num_workers) if info else (0, 1)
         is_longer = args.fault == "uneven" and RANK == 0 and args.at == self.rows.epoch
         extra = args.batch if is_longer else 0
-        return (self.rows[n] for n in range(start, len(self.rows) + extra, stride))
+        first = RANK * 2 * len(self.rows)  # each rank has rows of its own
+        return (self.rows[first + n] for n in range(start, len(self.rows) + extra, stride))
 
 
 def collate(samples):

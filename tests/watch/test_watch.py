@@ -143,7 +143,7 @@ def test_by_default_a_stall_is_told_at_once_and_left_alone(tmp_path):
     ("arguments", "says"),
     [
         pytest.param("sleep --samples 128", "of rank", marks=EVERY_ROW),
-        pytest.param("uneven --stream", "ends first", marks=SLOW),
+        pytest.param("uneven --stream", "ran out of batches first", marks=SLOW),
     ],
 )
 def test_the_rank_at_fault_is_named(tmp_path, arguments, says):
