@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import chain, islice
 
 from autotune.core.finding import Cause, loader_name
-from autotune.findings import ranks
+from autotune.findings import coverage, ranks, reads
 from autotune.findings.source_lines import line_that_changes
 from autotune.findings.state_changes import used_up
 from autotune.wire.delivery import Delivery, StateChange, is_one_mixed_order
@@ -52,40 +52,52 @@ class Deliveries:
             for validation in self.by_iteration(trains=False)
         )
         # A leak comes first: ranks with different splits also have shares that overlap.
-        yield from islice(filter(None, chain(leaks, map(ranks.shared_samples, training))), 1)
+        rules = (ranks.shared_samples, coverage.split_twice, reads.labels_by_rank)
+        others = (rule(rows) for rule in rules for rows in training)
+        yield from islice(filter(None, chain(leaks, others)), 1)
 
     def among_epochs(
-        self, is_shuffled: bool = False, counter: StateChange | None = None
+        self, is_shuffled: bool = False, counter: StateChange | None = None, stream_samples: int = 0
     ) -> Iterator[Cause]:
-        """``is_shuffled`` and ``counter`` are what else is known of the tuned loader."""
+        """The arguments are what else is known of the tuned loader."""
         for rows in self.by_loader():
             first = rows[0]
             if first.rank != min(row.rank for row in self._rows.values()):
                 continue
             is_tuned = not first.loader
             is_meant_to_differ = first.is_shuffled or (is_tuned and (is_shuffled or counter))
-            if is_meant_to_differ and _repeats_order(rows):
-                name = loader_name(first.use)
-                cause = repeated_order(name, first.has_set_epoch, counter if is_tuned else None)
+            if first.use.trains and (undrawn := coverage.undrawn_samples(first)):
+                yield undrawn
+            known_samples = stream_samples if is_tuned and not counter else 0
+            if _begin_alike(rows) and (early := coverage.restarts_early(rows, known_samples)):
+                yield early
+            elif is_meant_to_differ and _repeats_order(rows):
+                is_set = len({row.sampler_epoch for row in rows if row.first_batches}) > 1
+                lacks_call, name = first.has_set_epoch and not is_set, loader_name(first.use)
+                cause = repeated_order(name, lacks_call, counter if is_tuned else None)
                 yield cause.but(location=cause.location or first.use.iterated_at)
             empty = next((row for row in rows[1:] if row.is_complete and not row.batches), None)
             if empty and first.batches:
                 yield used_up(first.use.location, empty.epoch)
 
 
-def _repeats_order(rows: Sequence[Delivery]) -> bool:
+def _begin_alike(rows: Sequence[Delivery]) -> bool:
     begun = [row for row in rows if row.first_batches]
-    if len(begun) < 2:
-        return False
-    if begun[0].use.can_replay:
-        return is_one_mixed_order([row.first_indices for row in begun if row.first_indices])
-    return all(ranks.have_same_batches(begun[0], row) for row in begun[1:])
+    if len(begun) > 1 and begun[0].first_indices:
+        return all(row.first_indices == begun[0].first_indices for row in begun)
+    return len(begun) > 1 and all(ranks.have_same_batches(begun[0], row) for row in begun[1:])
 
 
-def repeated_order(name: str, has_set_epoch: bool, counter: StateChange | None = None) -> Cause:
+def _repeats_order(rows: Sequence[Delivery]) -> bool:
+    if indices := [row.first_indices for row in rows if row.first_indices]:
+        return is_one_mixed_order(indices)
+    return _begin_alike(rows)
+
+
+def repeated_order(name: str, lacks_set_epoch: bool, counter: StateChange | None = None) -> Cause:
     what = f"Every epoch of {name} has the same order, though it is meant to shuffle."
-    advice = "Do not give the shuffle the same seed each time: add the epoch to it."
-    if has_set_epoch:
+    advice = "See that the shuffle's seed changes with the epoch, and that nothing sorts it again."
+    if lacks_set_epoch:
         advice = "Call set_epoch(epoch) on the sampler, or on a stream, before each epoch's loop."
     cause = Cause("repeated-order", what, advice, severity="warning", epoch=2)
     if not counter:

@@ -53,7 +53,7 @@ class ReadingCode:
     has_own_generator: bool = False  # of random numbers, so the global seeds may not fix its draws
     asks_for_worker: bool = False  # by get_worker_info()
     holds_iterator: bool = False  # whose position does not show
-    location: str | None = None  # of a stream's __iter__
+    location: str | None = None  # of its __iter__ or __getitem__
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,24 @@ class WorkerRole:
     num_workers: int = 1
     seed: int = 0  # for its start and its first read; later reads are seeded alike in all roles
     advanced: tuple[tuple[str, float], ...] = ()  # numbers by their path, and what is added to each
+
+
+@dataclass(frozen=True)
+class IdleSeed:
+    """A read seeds one generator twice with the same seed, and then draws from another."""
+
+    seeded: str
+    drawn: str
+    location: str
+
+
+@dataclass(frozen=True)
+class EmptyBatch:
+    """Some samples are None. The collate function leaves those out, but fails if none is left."""
+
+    share: float  # of the samples
+    error: str
+    location: str | None
 
 
 @dataclass(frozen=True)
@@ -79,6 +97,9 @@ class WorkerRead:
     draws_as_it_opens: bool = False  # from a global generator, up to its first sample
     read_s: float = 0.0
     reread_s: float | None = None  # the same samples again, if the first reads filled something
+    label_fields: frozenset[str] = frozenset()  # that hold one whole number or a text
+    idle_seed: IdleSeed | None = None
+    empty_batch: EmptyBatch | None = None
 
 
 @dataclass(frozen=True)
@@ -105,6 +126,8 @@ class Draws:
     total: int
     dataset_samples: int
     may_overlap: bool = False  # by design: it draws by weight, or repeats samples for augmentation
+    weights: int | None = None  # how many a WeightedRandomSampler has
+    named_rows: frozenset[int] = frozenset()  # some from all over a dataset that lists names or ids
 
 
 @dataclass(frozen=True)
@@ -132,6 +155,8 @@ class Delivery:
     is_complete: bool = False
     is_shuffled: bool = False  # as far as its code shows
     has_set_epoch: bool = False
+    sampler_epoch: int | None = None  # as set_epoch has set it
+    splits_by_rank: bool = False  # its sampler deals out the indices, as a DistributedSampler does
     repeats_samples: bool = False  # among ranks, on purpose
     first_indices: tuple[int, ...] = ()
     first_samples: tuple[int, ...] = ()  # their identities, as in Draws
@@ -144,6 +169,7 @@ class Delivery:
     changed_during: tuple[StateChange, ...] = ()
     has_old_workers: bool = False  # that persist from an earlier iteration
     new_reads: tuple[WorkerRead | None, ...] = ()  # from the trainer's dataset as it is now
+    common_read: WorkerRead | None = None  # of indices and with seeds that all ranks use
 
 
 @dataclass(frozen=True)

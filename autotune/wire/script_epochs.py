@@ -40,6 +40,7 @@ class LoaderUse:
     lone_passes: int = 0  # that were left after their first batch
     delivered: int = 0
     iterated_at: str | None = None
+    is_behind_a_generator: bool = False  # a method of the user's, which hands its batches on
     is_mid_epoch: bool = False  # it ran while the training loader had batches to come
     is_unreached: bool = False  # the script had not used it when the time was up
     samples_read: int = 0

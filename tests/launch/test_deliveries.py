@@ -1,6 +1,7 @@
 """The delivery ledger, with real scripts: stale workers, shares, ranks and epoch starts."""
 
 import json
+import re
 import shutil
 import sys
 
@@ -25,11 +26,13 @@ def ranks(command, *codes, epochs=6, loader=None, **rest):
     return Row(f"{TORCHRUN} {command}", codes, loader=loader or {"num_workers": 0}, job=job, **rest)
 
 
-def case(name, *codes, epochs=10, **rest):
-    return Row(f"cases/{name}.py", codes, job={"epochs": epochs, "max_memory": "2G"}, **rest)
+def case(words, *codes, epochs=10, **rest):
+    command = "cases/" + re.sub(r"^\w+", r"\g<0>.py", words)
+    return Row(command, codes, job={"epochs": epochs, "max_memory": "2G"}, **rest)
 
 
-TWO = {"num_workers": 2}
+TWO, OWN_BATCHES = {"num_workers": 2}, {"batch_size": None}
+BUCKETS = {"batch_size": None, "num_workers": 0}
 # fmt: off
 FAULTS = [
     changing("method", "2p", *STALE, says=("`dataset.mixes`",), line="# closed", known={"epoch": 10}),
@@ -46,6 +49,14 @@ FAULTS = [
     changing("one_shot", "0", *WRONG, says=("only once",)),
     case("stream_epoch_counter", "repeated-order", severity="warning", says=("`dataset.passes`",), line="# culprit"),
     case("lmdb_readers", "sample-error", epochs=100, says=("persistent_workers",), known={"index": None}),
+    case("one_shot_sampler", *WRONG, loader=OWN_BATCHES, says=("only once",)),
+    case("weights_by_class", *WRONG, says=("4 weights for 1,280",), line="# culprit"),
+    case("restarted_stream", *WRONG, says=("never trained on",), line="# culprit"),
+    case("sorted_again", "repeated-order", severity="warning", loader=OWN_BATCHES, says=("sorts it again",)),
+    case("idle_seed", *WRONG, says=("random.seed", "torch.manual_seed"), line="# culprit"),
+    case("none_samples", "sample-error", epochs=50, loader={"batch_size": 4}, says=("IndexError",), line="# culprit"),
+    ranks("cases/split_twice.py", *WRONG, loader=TWO, says=("twice",), line="# culprit"),
+    ranks("cases/salted_labels.py", *WRONG, loader=TWO, says=("`sample[0]`", "hash()"), line="# culprit"),
     ranks("cases/ddp_same_batches.py", *WRONG, loader=TWO, says=("DistributedSampler",), line="# culprit"),
     ranks("cases/ddp_skip_batch.py", "hang", epochs=10, loader=TWO | {"batch_size": 2}, says=("skipped", "steps on"), line="# culprit"),
     ranks("two_ranks.py own_seeds", *WRONG, says=("shares overlap",), quick=True),
@@ -59,6 +70,11 @@ HEALTHY = [
     changing("mid_epoch", "0"),
     case("ok_mosaic_shared_flag", epochs=12, loader=PERSISTENT),
     case("lmdb_readers", epochs=60),
+    *(case(f"{name} healthy") for name in ("weights_by_class", "restarted_stream", "idle_seed")),
+    case("sorted_again healthy", loader=OWN_BATCHES),
+    case("none_samples healthy", epochs=50, loader={"batch_size": 32}),
+    case("full_bucket healthy", epochs=20, loader=BUCKETS),
+    *(ranks(f"cases/{name}.py healthy", loader=TWO) for name in ("split_twice", "salted_labels")),
     *(ranks(f"cases/ok_ddp_{name}.py", epochs=10, loader=TWO) for name in ("agreed_stop", "weighted")),
     *(ranks(f"two_ranks.py {how}") for how in ("sampler", "own_shards", "slices", "joins")),
 ]
@@ -99,6 +115,22 @@ def test_a_look_alike_stays_quiet(tmp_path, row):
 
     assert (result.status, alarms(result)) == (0, []), result
     assert result.record["coverage"]["script_epochs"] >= 2, result
+
+
+@pytest.mark.faults(weight=5)
+def test_a_fault_that_needs_the_loops_own_end_of_an_epoch_is_found(tmp_path):
+    result = checked(tmp_path, case("full_bucket", epochs=20, loader=BUCKETS))
+
+    assert result.status == 1, result
+    assert {one["code"] for one in alarms(result)} <= {"growth", "host-memory"}, result
+
+
+@pytest.mark.faults
+@pytest.mark.healthy
+def test_a_sampler_that_serves_once_is_enough_for_one_epoch(tmp_path):
+    result = checked(tmp_path, case("one_shot_sampler healthy", epochs=1, loader=OWN_BATCHES))
+
+    assert (result.status, alarms(result)) == (0, []), result
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, dataload
 from torch.utils.data._utils import worker as worker_state
 
 from autotune.inside import batches
+from autotune.inside.checks.reseeding import SeedWatch, generator_states
 from autotune.inside.hooks.code_names import is_endless
 from autotune.inside.hooks.digests import Sort
 from autotune.inside.hooks.settings import TorchLoader
@@ -29,6 +30,7 @@ from autotune.inside.hooks.walk import Walk, roots_of, state_of
 from autotune.inside.loader.base import END
 from autotune.inside.loader.trial_tracer import seeded
 from autotune.wire.delivery import (
+    EmptyBatch,
     Hashes,
     How,
     ReadingCode,
@@ -36,7 +38,7 @@ from autotune.wire.delivery import (
     WorkerRead,
     WorkerRole,
 )
-from autotune.wire.frames import is_users_file
+from autotune.wire.frames import definition_of, describe, is_users_file, user_location
 from autotune.wire.heartbeat import Heartbeat, Phase
 
 _BASE_SEED = 1234
@@ -130,7 +132,9 @@ class RoleReader:
     def _read(self, role: WorkerRole) -> WorkerRead:
         info, before = self._start(role), self._state()
         hashes, first_samples, later_s, has_ended, has_drawn = list[Hashes](), [], 0.0, True, False
-        for sample, read_s in self._samples():
+        seeds, nones = SeedWatch(), 0
+        for sample, read_s in self._samples(seeds):
+            nones += sample is None
             later_s += read_s if hashes else 0.0
             has_drawn = has_drawn if hashes else _has_drawn_since(_BASE_SEED + role.seed)
             hashes.append(_hashes(sample))
@@ -143,19 +147,24 @@ class RoleReader:
         changes, code = after.changes_since(before), _code(self.roots["dataset"], before)
         read = WorkerRead(tuple(hashes), collated, changes, code=code, has_ended=has_ended)
         read = replace(read, asks_num_workers=info.is_asked, draws_as_it_opens=has_drawn)
-        read = replace(read, read_s=later_s / max(1, len(hashes) - 1))
+        read = replace(read, read_s=later_s / max(1, len(hashes) - 1), idle_seed=seeds.found)
+        read = replace(read, label_fields=_label_fields(first_samples))
+        if 0 < nones < len(hashes):
+            read = replace(read, empty_batch=self._empty_batch(nones / len(hashes), first_samples))
         return self._reopened(read, role, after) if self._is_stream else self._reread(read)
 
     def _state(self) -> State:
         return state_of(is_thorough=False, **self.roots)
 
-    def _samples(self) -> Iterator[tuple[Any, float]]:
+    def _samples(self, seeds: SeedWatch | None = None) -> Iterator[tuple[Any, float]]:
         """A stream's later reads share one seed, so its samples do not depend on their order."""
         dataset = self.roots["dataset"]
         source = chain(dataset) if self._is_stream else map(dataset.__getitem__, self.keys)
         for position in range(self.request.reads):
+            seed = 1 if self._is_stream else position
             with (
-                seeded(1 if self._is_stream else position) if position else contextlib.nullcontext()
+                seeded(seed) if position else contextlib.nullcontext(),
+                seeds.reading() if seeds else contextlib.nullcontext(),
             ):
                 began = time.perf_counter()
                 sample = next(source, END)
@@ -169,6 +178,17 @@ class RoleReader:
         with contextlib.suppress(Exception), seeded(0):
             return _hashes(self.roots["collate_fn"](even)) if self.collates and even else {}
         return {}
+
+    def _empty_batch(self, share: float, samples: list[Any]) -> EmptyBatch | None:
+        collate = self.roots["collate_fn"]
+        if not self._collated([None, *(one for one in samples if one is not None)]):
+            return None  # it cannot leave them out at all, which any epoch shows
+        try:
+            collate([None, None])
+        except Exception as error:
+            location = user_location(describe(error).frames)
+            return EmptyBatch(share, f"{type(error).__name__}: {error}", location)
+        return None
 
     def _reopened(self, read: WorkerRead, role: WorkerRole, state: State) -> WorkerRead:
         has_state = any(one.how not in (How.DRAWN, How.OPENED) for one in read.changes)
@@ -193,13 +213,19 @@ def _seed(role: WorkerRole) -> None:
 
 
 def _has_drawn_since(seed: int) -> bool:
-    def states() -> object:
-        of_numpy: Any = np.random.get_state()
-        return random.getstate(), of_numpy[1].tobytes(), of_numpy[2], torch.get_rng_state().tolist()
-
-    now = states()
+    now = generator_states()
     with seeded(seed):
-        return now != states()
+        return now != generator_states()
+
+
+def _label_fields(samples: Sequence[Any]) -> frozenset[str]:
+    def is_a_label(leaf: Any) -> bool:
+        if isinstance(leaf, torch.Tensor):
+            return not (leaf.ndim or leaf.is_floating_point())
+        return isinstance(leaf, int | np.integer | str)
+
+    leaves = chain.from_iterable(map(batches.leaves, samples))
+    return frozenset(path for path, leaf in leaves if is_a_label(leaf))
 
 
 def _hashes(sample: Any) -> Hashes:
@@ -217,7 +243,8 @@ def _code(dataset: Any, state: State) -> ReadingCode:
     lines = chain.from_iterable(map(linecache.getlines, state.files))
     makes_one = _GENERATORS & state.users_names or any(map(_COMMON_SEED.search, lines))
     opening = getattr(getattr(type(dataset), "__iter__", None), "__code__", None)
-    is_users = opening and is_users_file(opening.co_filename)
+    method = "__iter__" if isinstance(dataset, IterableDataset) else "__getitem__"
+    location = definition_of(getattr(type(dataset), method, len))
     return ReadingCode(
         shuffles=state.shuffles,
         is_endless=is_endless(opening),
@@ -225,7 +252,5 @@ def _code(dataset: Any, state: State) -> ReadingCode:
         has_own_generator=bool(holds_one or makes_one),
         asks_for_worker="get_worker_info" in state.users_names,
         holds_iterator=state.holds_iterator,
-        location=f"{opening.co_filename}:{opening.co_firstlineno}"
-        if opening and is_users
-        else None,
+        location=location if location and is_users_file(location.rpartition(":")[0]) else None,
     )

@@ -47,6 +47,8 @@ class DeliveryLog:
             self.update(
                 is_shuffled=_is_shuffled(loader),
                 has_set_epoch=identities.has_set_epoch(loader),
+                sampler_epoch=identities.sampler_epoch(loader),
+                splits_by_rank=identities.splits_by_rank(loader),
                 repeats_samples=identities.repeats_samples(loader),
             )
 

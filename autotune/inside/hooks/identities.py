@@ -8,11 +8,12 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, Subset, WeightedRandomSampler
 
 from autotune.inside.hooks import digests
 from autotune.inside.hooks.digests import checksum
@@ -49,6 +50,21 @@ def _shuffles(sampler: Any) -> bool:
 def has_set_epoch(loader: TorchLoader) -> bool:
     owners = (loader.dataset, *nested_samplers(loader._index_sampler))
     return any(hasattr(type(one), "set_epoch") for one in owners)
+
+
+def _stated(loader: TorchLoader, name: str) -> int | None:
+    values = (
+        digests.attributes_of(one).get(name) for one in nested_samplers(loader._index_sampler)
+    )
+    return next((one for one in values if type(one) is int), None)
+
+
+def sampler_epoch(loader: TorchLoader) -> int | None:
+    return _stated(loader, "epoch")
+
+
+def splits_by_rank(loader: TorchLoader) -> bool:
+    return (_stated(loader, "num_replicas") or _stated(loader, "num_processes") or 1) > 1
 
 
 def repeats_samples(loader: TorchLoader) -> bool:
@@ -104,6 +120,26 @@ def _columns(dataset: Any) -> list[Any]:
     return [one for one in stored if _rows(one) == length and tells_apart(one)][:1]
 
 
+def _named_rows(dataset: Any) -> frozenset[int]:
+    """Rows of numbers could be random data that each rank has made for itself."""
+    for column in _columns(dataset):
+        rows = [column[index] for index in range(0, len(column), 1 + len(column) // _PROBED_ROWS)]
+        if _holds_text(rows[0]) or _are_ids(rows):
+            return frozenset(map(digests.of_item, rows))
+    return frozenset()
+
+
+def _holds_text(row: Any) -> bool:
+    parts = row.values() if type(row) is dict else row if type(row) in (tuple, list) else [row]
+    return any(isinstance(one, str | PurePath) for one in parts)
+
+
+def _are_ids(rows: list[Any]) -> bool:
+    is_whole = not (isinstance(rows[0], torch.Tensor) and rows[0].is_floating_point())
+    numbers = list(indices_in(rows)) if is_whole and type(rows[0]) is not list else []
+    return len(numbers) == len(rows) and numbers == sorted(numbers)
+
+
 def _rows(value: Any) -> int:
     is_array = type(value) in (np.ndarray, torch.Tensor) and value.ndim
     if type(value) is torch.Tensor and not value.is_cpu:
@@ -123,9 +159,12 @@ def draws_of(loader: TorchLoader, keys: Iterable[Any], identify: Identify) -> Dr
     is_drawn = any(
         hasattr(one, "weights") or getattr(one, "replacement", False) for one in samplers
     )
+    weighted: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
     return Draws(
         np.array(identities, np.uint32).tobytes(),
         round(len(identities) * length / max(1, batches)),
         length_of(loader.dataset) or 0,
         may_overlap=is_drawn or repeats_samples(loader),
+        weights=len(weighted.weights) if type(weighted) is WeightedRandomSampler else None,
+        named_rows=_named_rows(loader.dataset),
     )

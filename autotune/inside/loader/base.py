@@ -34,6 +34,7 @@ def unstarted_copy(loader: TorchLoader) -> TorchLoader:
     """Leave out any iterator that a subclass keeps, which its ``__del__`` may also end."""
     twin = copy.copy(loader)
     kept = [name for name, value in vars(twin).items() if isinstance(value, Iterator)]
+    kept = [name for name in kept if name not in ("sampler", "batch_sampler")]
     vars(twin).update(_UNRESUMED | dict.fromkeys(kept), _iterator=None)
     return twin
 

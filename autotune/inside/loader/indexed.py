@@ -47,6 +47,9 @@ class IndexedLoader(Loader):
         if self._item_count() == 0:
             raise empty_dataset("it has no samples to read")
 
+    def let_sampler_run_out(self) -> None:
+        self._indices.may_run_out = True
+
     def _item_count(self) -> int | None:
         return length_of(self._indices.sampler)
 

@@ -68,6 +68,8 @@ class IndexSource:
     def __post_init__(self) -> None:
         self._blocks: dict[tuple[int, int | None, int], list[Any]] = {}
         self._long_epoch: list[Any] = []
+        self.may_run_out = False  # a script's own epochs will show whether that is a fault
+        self._first_items: list[Any] = []  # of a sampler that is an iterator
 
     def _items(self, start: int) -> Iterator[Any]:
         length = len(self.sampler) if hasattr(self.sampler, "__len__") else None
@@ -80,7 +82,18 @@ class IndexSource:
             first_epoch = whole[start:] + whole[:start]
         else:
             first_epoch = islice(self.sampler, start, None)
+        if self.may_run_out and isinstance(self.sampler, Iterator):
+            return chain(map(self._remembering, first_epoch), self._replayed())
         return chain(first_epoch, self._later_epochs())
+
+    def _remembering(self, item: Any) -> Any:
+        if len(self._first_items) < _REMEMBERED_INDICES:
+            self._first_items.append(item)
+        return item
+
+    def _replayed(self) -> Iterator[Any]:
+        while self._first_items:
+            yield from self._first_items
 
     def _later_epochs(self) -> Iterator[Any]:
         while True:

@@ -108,10 +108,13 @@ class _Thinning(ReadWrapper):
         if tracer.reads_in_bulk or not isinstance(indices, Thinned):
             return own(indices)
         samples, deadline = [], None
-        for index in indices[: indices.reads]:
+        for index in indices:
             samples.append(tracer.read_one(index))
             deadline = deadline or time.perf_counter() + (indices.max_s or math.inf)
-            if time.perf_counter() > deadline and len(samples) >= indices.min_reads:
+            is_late = time.perf_counter() > deadline and len(samples) >= indices.min_reads
+            # A collate function may leave out samples that are None, and needs one that is not.
+            is_usable = any(sample is not None for sample in samples)
+            if is_usable and (is_late or len(samples) >= indices.reads):
                 break
         tracer.indices = Thinned(indices, len(samples))
         missing = len(indices) - len(samples)

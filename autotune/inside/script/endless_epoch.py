@@ -29,6 +29,7 @@ from autotune.inside.hooks.patches import is_being_spawned, new_iterator
 from autotune.inside.hooks.settings import Iterate, TorchLoader, current_settings
 from autotune.inside.hooks.tracer import ReadWrapper, Tracer
 from autotune.inside.loader.base import END, copy_with
+from autotune.inside.loader.indexed import IndexedLoader
 from autotune.inside.loader.samplers import keep_generators_open
 from autotune.inside.loader.trial_tracer import trial_tracer
 from autotune.inside.loader.wrap import wrap
@@ -191,6 +192,8 @@ class EndlessEpoch(ScriptPolicy):
             device = open_script_device(self._facts.device)
             iterate = DataLoader.__iter__ if own_iter is new_iterator else own_iter
             loader = wrap(template, link.heartbeats, iterate=iterate)
+        if isinstance(loader, IndexedLoader):
+            loader.let_sampler_run_out()
         is_passed = "batch_size" in placeholders.knobs(self.job.command)
         if is_passed and loader.collates and not loader.forms_batches:
             batching = template.batch_sampler

@@ -217,7 +217,7 @@ class DataCheck:
             and fields
             and set(wrong_data.repeated_across_epochs(first, second, fields)) == fields
         ):
-            cause = repeated_order("the loader", has_set_epoch=False, counter=counter)
+            cause = repeated_order("the loader", lacks_set_epoch=False, counter=counter)
             yield Provisional(cause, Unless.LOOP_IS_SEEN)
 
     def _repeated_randomness(self) -> Results:

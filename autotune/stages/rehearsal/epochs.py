@@ -77,6 +77,7 @@ class Observations:
     reports: list[EpochReport] = field(default_factory=list)  # of every epoch and rank
     long_epoch: EpochReport | None = None  # if it ran to its end or its time limit
     covered_samples: int = 0
+    distinct_samples: int = 0  # among those that were noted of a stream
     epoch_starts: int = 0
     batches_by_rank: tuple[int, ...] = ()  # in a real epoch, at least, if they are unequal
     session_steps: int = 0  # when a process failed

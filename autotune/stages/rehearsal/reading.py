@@ -205,6 +205,8 @@ class LongEpoch:
                 request = replace(request, order=rest)
             else:
                 self.number, self.fingerprints = request.epoch, answer.fingerprints
+                noted = {tuple(one.fields.items()) for one in answer.fingerprints if not one.rank}
+                self._epochs.seen.distinct_samples = len(noted)
                 yield from self._bad_samples(answer)
                 yield from _straggler(answer.replies)
                 if any(one.outlasting_batches for one in answer.replies):

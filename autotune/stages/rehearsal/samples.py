@@ -81,7 +81,7 @@ class SampleChecks:
         # A script shows by itself whether it calls set_epoch. A bare dataset has no order.
         has_own_order = workload.has_length and workload.own_settings and not workload.script
         if has_own_order and runner.run(CompareOrders()).reply:
-            yield repeated_order("the loader", has_set_epoch=False)
+            yield repeated_order("the loader", lacks_set_epoch=False)
 
     def check_loss(self, has_errors: bool) -> Results:
         """Follow up on a NaN that the epochs met. Unless one sample causes it, it is a warning."""

@@ -25,13 +25,14 @@ from autotune.stages.rehearsal.script_growth import ScriptGrowth
 from autotune.wire.frames import arose_in_whole_run
 from autotune.wire.heartbeat import Phase
 from autotune.wire.replies import NonFinite, RankError
-from autotune.wire.script_epochs import RunScript, ScriptReport
+from autotune.wire.script_epochs import LoaderUse, RunScript, ScriptReport
 
 # Primes, so that no epoch ends on a round step number. Up to 11, so that `len(loader) // 10` is
 # not zero.
 _EPOCH_STEPS: tuple[int, ...] = (3, 5, 7, 11)
 _RANKS_STEPS, _MIN_EPOCHS = (*_EPOCH_STEPS, 17, 29, 47, 71, 101, 151, 251), 6
 _OTHER_BATCHES, _SURVEY_SHARE = 4, 0.15
+_WHOLE_EPOCHS_TIME = 1.5  # times that of the shortened ones
 _LONGER = 5  # times as many batches, to find out whether an error came from the shortening
 _WHAT = "the script's validation, saving and other work between epochs"
 _DOUBT = "Shortened epochs may be the cause: longer ones did not get that far in time."
@@ -114,6 +115,35 @@ class ScriptEpochs:
                 self._context, self._seen, replace(self._plan, starting_s=0.0), answer
             )
             yield from self.growth.run()
+            if not (self.growth.explained or answer.symptom):
+                yield from self._whole_epochs(report.loaders[0])
+
+    def _whole_epochs(self, use: LoaderUse) -> Results:
+        """A generator between the loader and the loop ends otherwise when the loader is cut short.
+
+        So run a few epochs as they really are, if they are short enough.
+        """
+        seen, plan = self._seen, self._plan
+        step_s = min((one.last_step_s for one in seen.reports if one.last_step_s), default=0.0)
+        if not (use.is_behind_a_generator and use.cut_to and use.batches and step_s):
+            return
+        assert seen.setup.workload.script
+        steps = use.batches / seen.setup.workload.script.batches_per_step
+        if _MIN_EPOCHS * steps * step_s > _WHOLE_EPOCHS_TIME * plan.max_s:
+            return
+        self._context.log.doing("the script's own epochs, whole")
+        epochs = min(plan.max_epochs, _MIN_EPOCHS)
+        max_s = min(2 * _WHOLE_EPOCHS_TIME * plan.max_s, self._context.budget.left_s / 4)
+        plan = replace(plan, batches=None, max_s=max_s, max_epochs=epochs)
+        plan = replace(plan, survey_s=0.0, starting_s=0.0)
+        try:
+            answer = self._context.runner.run(plan)
+            answer = replace(answer, script=answer.reply)
+        except TrialFailed as failed:
+            answer = failed.so_far
+            yield self._judged(failed.cause, answer)
+        if answer.script and 0 in answer.script.loaders:
+            yield from ScriptGrowth(self._context, seen, plan, answer).run()
 
     def _run_script(self) -> Generator[Result, None, Answer[Any]]:
         """Return the last run. Repeat one that fails in a way that short epochs could cause."""
@@ -190,9 +220,17 @@ class ScriptEpochs:
             yield from filter(None, [self.failure])
         yield from judged.among_ranks(has_failed=bool(self.failure))
         counter = sameness.state.epoch_counter if sameness and sameness.state else None
-        yield from rows.among_epochs(bool(sameness and sameness.data.changes_with_epoch), counter)
+        is_shuffled = bool(sameness and sameness.data.changes_with_epoch)
+        yield from rows.among_epochs(is_shuffled, counter, self._stream_samples)
         if not (self.failure and self.failure.code == "stale-epoch"):
             yield from judged.stale_workers(self._compare)
+
+    @property
+    def _stream_samples(self) -> int:
+        """How many the stream is known to hold. One that never ends may only go round."""
+        seen, state = self._seen, self._sameness and self._sameness.state
+        ends = seen.saw_whole_epoch or (state and state.code.is_endless is False)
+        return seen.long_epoch.samples if seen.long_epoch and ends else seen.distinct_samples
 
     def _compare(self) -> Deliveries:
         self._context.log.doing("the loop changes the dataset: checking whether samples change")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from autotune.core.sameness import Doubt, Keep
-from autotune.findings import state_changes
+from autotune.findings import reads, state_changes
 from autotune.findings.state_changes import differ, with_line
 from autotune.stages.context import Context
 from autotune.stages.rehearsal.epochs import Provisional, Results, Skipped, Unless
@@ -33,11 +33,11 @@ class NewWorkers:
         self._timeout_s = max(_MIN_TIMEOUT_S, _TIMEOUT_FACTOR * start_s)
 
     def read(
-        self, roles: Sequence[WorkerRole], reads: int = _READS, max_s: float | None = None
+        self, roles: Sequence[WorkerRole], count: int = _READS, max_s: float | None = None
     ) -> list[WorkerRead | None]:
         max_s = max_s or self.context.pace.new_workers_s
         request = ReadInNewWorkers(
-            self.settings, tuple(roles), reads, max_s, self._timeout_s + max_s
+            self.settings, tuple(roles), count, max_s, self._timeout_s + max_s
         )
         return self.context.runner.run(request).reply
 
@@ -66,6 +66,7 @@ class WorkerStateCheck:
             yield Skipped("what workers change in the dataset: a new worker could not read it")
             yield Doubt(Keep.LIFETIME, "what workers change in the dataset could not be checked")
             return
+        yield from self._of_samples(first)
         self.generators = [one for one in first.changes if one.how is How.DRAWN]
         self.counters = self._counters_that_matter(first)
         for counter in self.counters[:1]:
@@ -74,6 +75,15 @@ class WorkerStateCheck:
             yield from self._of_reopening(first)
         elif self._loses_state:
             yield from self._of_cache(first)
+
+    def _of_samples(self, first: WorkerRead) -> Results:
+        if first.idle_seed:
+            yield reads.idle_seed(first.idle_seed)
+        settings, workload, epochs = self._settings, self._setup.workload, self._setup.job.epochs
+        is_shuffled = workload.shuffles or (workload.script and workload.script.mark.shuffles)
+        if first.empty_batch and is_shuffled and workload.length and settings.batch_size:
+            batching = workload.length, settings.batch_size, settings.drop_last
+            yield from filter(None, [reads.empty_batch(first.empty_batch, *batching, epochs)])
 
     def _counters_that_matter(self, first: WorkerRead) -> list[StateChange]:
         """Give each the value that it has soon, and late in the run, and read the samples again."""

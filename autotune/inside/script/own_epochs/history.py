@@ -135,6 +135,10 @@ class LoaderHistory:
         is_lone = self._last_delivered == 1 and use.batches != 1
         self.row.update(passes=use.passes + 1, lone_passes=use.lone_passes + is_lone)
         self.row.update(iterated_at=user_location(frames_of(sys._getframe())))
+        callers = (frame.f_code for frame in running_frames())
+        code = next((one for one in callers if is_users_file(one.co_filename)), None)
+        is_generator = code and code.co_flags & inspect.CO_GENERATOR and "self" in code.co_varnames
+        self.row.update(is_behind_a_generator=bool(is_generator))
         self._last_delivered = 0
 
     def choose(

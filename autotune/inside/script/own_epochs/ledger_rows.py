@@ -1,6 +1,7 @@
 """What a rehearsal adds to a loader's rows of the delivery ledger: state, draws and steps."""
 
 import contextlib
+import random
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, islice
@@ -12,7 +13,7 @@ from autotune.inside.hooks.deliveries import DeliveryLog
 from autotune.inside.hooks.ledger import LedgerRow
 from autotune.inside.hooks.other_work import is_distributed
 from autotune.inside.hooks.patches import ByIdentity
-from autotune.inside.hooks.settings import TorchLoader
+from autotune.inside.hooks.settings import TorchLoader, length_of
 from autotune.inside.hooks.state import State
 from autotune.inside.hooks.walk import roots_of, state_of
 from autotune.inside.hooks.workers import note
@@ -22,7 +23,7 @@ from autotune.inside.script.own_epochs.iteration import Iteration, has_sampler
 from autotune.wire.delivery import Draws, ReadInNewWorkers, WorkerRole
 
 _MAX_COMPARISONS, _COMPARED_READS, _TIMEOUT_S = 12, 32, 60.0
-_DRAWN_ITERATIONS = 2
+_DRAWN_ITERATIONS, _COMMON_READ_S = 2, 0.2
 
 
 class RehearsedDeliveries:
@@ -42,8 +43,9 @@ class RehearsedDeliveries:
         self._is_open = False
 
     def drawing(self, loader: TorchLoader, sampler: Any) -> Any:
-        """Return the sampler's batches, once an epoch of them has been noted for other ranks."""
-        if not (is_distributed() and has_sampler(loader)) or self._draws == _DRAWN_ITERATIONS:
+        """Return the sampler's batches, once an epoch of them has been noted."""
+        wanted = _DRAWN_ITERATIONS if is_distributed() else int(self._row.use.trains)
+        if self._draws >= wanted or not has_sampler(loader):
             return sampler
         self._draws += 1
         rest, taken = iter(sampler), list[Any]()
@@ -72,6 +74,19 @@ class RehearsedDeliveries:
             self._log.add_changes(now.changes_since(before), is_in_mid_epoch=False)
         self._at_begin = self._at_last_batch = now
         self._compare(loader, now)
+        first = self._log.latest
+        if first.iteration == 1 and first.splits_by_rank and loader.num_workers:
+            self._read_as_other_ranks_do(loader)
+
+    def _read_as_other_ranks_do(self, loader: TorchLoader) -> None:
+        if not (length := length_of(loader.dataset)):
+            return
+        keys = random.Random(0).sample(range(length), min(length, _COMPARED_READS))
+        request = ReadInNewWorkers(
+            self._row.use.settings, (WorkerRole(),), _COMPARED_READS, _COMMON_READ_S, _TIMEOUT_S
+        )
+        (read,) = read_in_new_workers(loader, keys, request, self._link.heartbeat)
+        self._log.update(common_read=read)
 
     def add(self, running: Iteration, batch: Any, key: Any) -> None:
         self._log.add_batch(batch, running.loader.dataset, key)
