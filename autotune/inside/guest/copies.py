@@ -19,19 +19,16 @@ from autotune.inside.hooks.follower import follower
 from autotune.inside.hooks.ledger import LoaderState
 from autotune.inside.hooks.settings import TorchLoader
 from autotune.inside.hooks.walk import Walk, roots_of
+from autotune.inside.hooks.workers import kept_with
 from autotune.wire.applying import Wishes
 from autotune.wire.delivery import StateChange
 from autotune.wire.real_run import Undone
 
 _MIN_INTERVAL_S, _TIME_SHARE = 0.25, 0.005  # for the looks that may be left out
-_ATTRIBUTE = "_dltune_copy"
 
 
 class _Copy:
-    """What the dataset was like when a set of workers started.
-
-    It is kept on their iterator: it refers to parts of the dataset, which may refer to that.
-    """
+    """What the dataset was like when a set of workers started."""
 
     def __init__(self, loader: TorchLoader, are_ours: bool) -> None:
         self.loader = weakref.ref(loader)
@@ -57,7 +54,7 @@ class _Copy:
 
 
 def _copy_of(iterator: Any) -> _Copy | None:
-    copy: _Copy | None = vars(iterator).get(_ATTRIBUTE)
+    copy: _Copy | None = kept_with(iterator).get(_Copy)
     return copy
 
 
@@ -71,7 +68,7 @@ class CopyKeeper:
     def started(self, loader: TorchLoader, state: LoaderState, iterator: Any) -> None:
         are_ours = state.is_tuned and not state.own.num_workers
         if loader.num_workers and (are_ours or loader.persistent_workers):
-            vars(iterator)[_ATTRIBUTE] = _Copy(loader, are_ours)
+            kept_with(iterator)[_Copy] = _Copy(loader, are_ours)
 
     def before_epoch(
         self, loader: TorchLoader, state: LoaderState, iterator: Any
@@ -106,7 +103,7 @@ class CopyKeeper:
             return None
         if not (changes := [one for one in copy.changes(loader) if one.is_surely_a_setting]):
             return None
-        del vars(iterator)[_ATTRIBUTE]
+        del kept_with(iterator)[_Copy]
         fetcher = _go_on_without_workers(iterator) if recovery.is_possible(loader) else None
         self.wishes = replace(self.wishes, settings=self.wishes.settings | {"num_workers": 0})
         loader._iterator = None

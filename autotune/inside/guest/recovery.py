@@ -18,7 +18,7 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter as Worker
 
 from autotune.inside.guest.asked import asked_of
 from autotune.inside.hooks.settings import TorchLoader
-from autotune.inside.hooks.workers import WorkerSet, note, worker_sets
+from autotune.inside.hooks.workers import WorkerSet, kept_with, note, worker_sets
 from autotune.inside.patching import around
 from autotune.wire.heartbeat import ProcessState
 from autotune.wire.real_run import GaveUp, Replaced
@@ -199,6 +199,7 @@ class ReplaceableWorkers(WorkerSet):
             fresh = WorkersIterator(twin)
             _forget(fresh)
             torch._C._set_worker_pids(id(iterator), ())
+        kept_with(fresh).update(kept_with(iterator))
         vars(iterator).update({k: v for k, v in vars(fresh).items() if k in _WORKERS_FIELDS})
         iterator._workers_status = fresh._workers_status
         iterator._shutdown, iterator._worker_pids_set = False, True

@@ -34,6 +34,15 @@ def with_workers(iterator: Any) -> Any:
     return next((one for one in parts if hasattr(one, "_workers")), None)
 
 
+def kept_with(iterator: Any) -> dict[type, Any]:
+    """Return a place that lasts as long as an iterator with workers, and is not seen on it.
+
+    Unlike a weak mapping, it may hold parts of the dataset, which may in turn hold the iterator.
+    """
+    queue = getattr(iterator, "_worker_result_queue", None)
+    return {} if queue is None else vars(queue).setdefault("_dltune", {})
+
+
 def note(heartbeats: HeartbeatFile, what: object) -> None:
     with contextlib.suppress(OSError):
         append(heartbeats.notes_path, pickle.dumps(what))
