@@ -40,8 +40,9 @@ def check(dataset):
     subject = (
         {"command": [sys.executable, *dataset.split()]} if ".py" in dataset else {"target": dataset}
     )
+    workers = 0 if "two_ranks.py" in dataset else 2  # as each script has it
     config = {
-        "dataloader": {"batch_size": 16, "num_workers": 2, "persistent_workers": persists},
+        "dataloader": {"batch_size": 16, "num_workers": workers, "persistent_workers": persists},
         "job": {**subject, "max_memory": "3GiB" if TORCHRUN in dataset else "2GiB"},
     }
     with tempfile.TemporaryDirectory() as folder:
@@ -74,12 +75,13 @@ def main():
     everything = [*CONTROLS, *(f"workloads:{name}" for name in WORKLOADS)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("datasets", nargs="*", default=everything)
-    parser.add_argument("--scripts", action="store_true", help="check healthy scripts instead")
+    help = "check healthy scripts instead: all, or those whose command has this text"
+    parser.add_argument("--scripts", nargs="?", const=".py", metavar="TEXT", help=help)
     parser.add_argument("--times", type=int, default=10)
     parser.add_argument("--busy", action="store_true", help="keep one core busy meanwhile")
     parser.add_argument("--jobs", type=int, default=1, help="checks that run at once")
     args = parser.parse_args()
-    subjects = SCRIPTS if args.scripts else args.datasets
+    subjects = [one for one in SCRIPTS if args.scripts in one] if args.scripts else args.datasets
     load = busy_core() if args.busy else contextlib.nullcontext()
     with load, ThreadPoolExecutor(args.jobs) as pool:
         finished = pool.map(check, [one for one in subjects for _ in range(args.times)])

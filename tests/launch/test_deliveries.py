@@ -96,6 +96,13 @@ def checked(folder, row):
     return dltune(folder, "check", "--json", env=LOOPBACK)
 
 
+@pytest.mark.faults(weight=3)
+def test_what_only_the_scripts_own_epochs_could_clear_is_no_error_if_they_did_not_run(tmp_path):
+    result = checked(tmp_path, ranks("two_ranks.py joins", loader=TWO))
+
+    assert [one["code"] for one in result.errors] == ["wrong-data"], result
+
+
 @pytest.mark.parametrize("row", rows(FAULTS))
 def test_a_fault_is_named_with_its_cause(tmp_path, row):
     result = checked(tmp_path, row)

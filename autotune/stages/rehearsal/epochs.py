@@ -58,11 +58,11 @@ def causes_in(results: Iterable[Result]) -> list[Cause]:
     return [one for one in results if isinstance(one, Cause)]
 
 
-def unconfirmed(cause: Cause) -> Cause:
+def unconfirmed(cause: Cause, why: str = "The budget ended") -> Cause:
     """Return an error as a warning, since a check that might have ruled it out did not finish."""
     if cause.severity != "error":
         return cause
-    return cause.but(severity="warning").with_remark("The budget ended before that was confirmed.")
+    return cause.but(severity="warning").with_remark(f"{why} before that was confirmed.")
 
 
 @dataclass

@@ -153,6 +153,8 @@ class Rehearsal:
         for one in self._of_loader:
             if not isinstance(one, Provisional):
                 yield one
+            elif self._seen.setup.workload.script and not (self._script or self._is_cut_short):
+                yield unconfirmed(one.cause, "Another error ended the rehearsal")
             elif not (deliveries and deliveries.overrules(one, causes_in(self._of_script))):
                 yield unconfirmed(one.cause) if self._lacks_script_epochs else one.cause
 
