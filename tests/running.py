@@ -85,10 +85,12 @@ class Run:
 
     has_real_pace = True  # conftest.py sets it for each test
 
-    def __init__(self, folder, *arguments, prefix=(), env=None, program=None):
+    def __init__(self, folder, *arguments, prefix=(), env=None, program=None, verbose=True):
         if prefix:
             require(prefix)
         if program is None:
+            if arguments[:1] in [("check",), ("profile",)] and verbose:
+                arguments = (arguments[0], "--verbose", *arguments[1:])
             is_shortened = arguments[:1] in [("check",), ("profile",)] and not self.has_real_pace
             program = ("-m", "short_pace" if is_shortened else "autotune")
         self.token = uuid.uuid4().hex

@@ -38,6 +38,9 @@ app = typer.Typer(
 )
 _TARGET_HELP = "A dataset or loader: module:object or file.py:object."
 AsJson = Annotated[bool, Option("--json", help="Print the full result as JSON on stdout.")]
+Verbose = Annotated[
+    bool, Option("--verbose", help="List each trial, each reason, and all that was not checked.")
+]
 Force = Annotated[bool, Option("--force", help="Replace a file that dltune did not write.")]
 HangTimeout = Annotated[
     str | None, Option(metavar="TIME", help="Report a hang after this long without progress.")
@@ -67,6 +70,7 @@ def profile(
     output: Annotated[Path, Option("--output", "-o", help="The YAML to write.")] = DEFAULT_CONFIG,
     resume: Annotated[bool, Option("--resume", help="Continue an interrupted search.")] = False,
     force: Force = False,
+    verbose: Verbose = False,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
@@ -74,12 +78,12 @@ def profile(
     from autotune import api
 
     job = {"target": target, "command": context.obj, **job_keys(options)}
-    stages = ("probe", "predict", "search", "confirm", "rehearse")
-    with ProgressDisplay(console(stderr=True), stages) as progress:
+    stages = ("probe", "predict", "search", "confirm", "rehearse", "whole job")
+    with ProgressDisplay(console(stderr=True), stages, verbose) as progress:
         record, wrote = api.run_profile(config, job, output, resume, force, progress)
     outputs = Outputs.named(output)
     written = [outputs.config, outputs.record] if record.status == "ok" else [outputs.failed_record]
-    _finish(record, as_json, outputs.config, written if wrote else [])
+    _finish(record, as_json, outputs.config, written if wrote else [], verbose)
 
 
 @app.command(cls=Subcommand)
@@ -93,6 +97,7 @@ def check(
         str | None, Option(metavar="SHARE", help="Fail if this much slower, such as 20%.")
     ] = None,
     strict: Annotated[bool, Option("--strict", help="Fail on warnings too.")] = False,
+    verbose: Verbose = False,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
@@ -100,10 +105,10 @@ def check(
     from autotune import api
 
     overrides = {"target": target, "command": context.obj, **job_keys(options)}
-    with ProgressDisplay(console(stderr=True), ("rehearse", "measure")) as progress:
+    with ProgressDisplay(console(stderr=True), ("rehearse", "measure"), verbose) as progress:
         record = api.run_check(config, overrides, full, max_slowdown, strict, progress)
     append_step_summary(record)
-    _finish(record, as_json, config, [])
+    _finish(record, as_json, config, [], verbose)
 
 
 @app.command(cls=Subcommand)
@@ -192,8 +197,10 @@ def report(
     console(stderr=True).print(f"Wrote {one_line(str(output))}.", soft_wrap=True)
 
 
-def _finish(record: Record, as_json: bool, config: Path, written: list[Path]) -> NoReturn:
-    print_summary(console(stderr=as_json), record, config, written)
+def _finish(
+    record: Record, as_json: bool, config: Path, written: list[Path], verbose: bool = True
+) -> NoReturn:
+    print_summary(console(stderr=as_json), record, config, written, verbose)
     if as_json:
         sys.stdout.write(record.to_json())
     raise typer.Exit(record.exit_code)

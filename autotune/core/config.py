@@ -10,7 +10,14 @@ import zlib
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, JsonValue, PlainValidator, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    JsonValue,
+    PlainValidator,
+    field_validator,
+    model_validator,
+)
 
 from autotune.core.errors import UsageError
 from autotune.core.job import TEXT_KEYS, Job, Positive, StartMethod, Whole, refuse_worker_settings
@@ -22,6 +29,7 @@ from autotune.core.secrets.templates import VARIABLE_NAME
 from autotune.core.units import BadValue
 from autotune.core.yaml_text import Document, read_text, typed
 from autotune.wire.heartbeat import MAX_WORKERS
+from autotune.wire.times import Role
 
 _THREAD_POOL_OWNERS = ("numpy", "torch", "cv2")
 _MAY_BE_NONE = ("batch_size", "prefetch_factor", "multiprocessing_context")
@@ -61,6 +69,31 @@ def _loader_arguments(data: Any) -> dict[str, Any]:
     return {key: None if data[key] is None else arguments[key] for key in stated}
 
 
+def _unquoted(own: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    return {key: typed(value) if isinstance(value, str) else value for key, value in own.items()}
+
+
+class OtherLoader(Model):
+    """A loader of a script's besides the training loader, and the settings that `run` gives it."""
+
+    role: Role
+    location: str = ""
+    tuned_loader: StoredMark
+    dataloader: Annotated[dict[str, Any], PlainValidator(_loader_arguments)]
+    tuned_from: Annotated[dict[str, JsonValue], AfterValidator(_unquoted)] = Field(
+        default_factory=dict
+    )
+
+    @field_validator("dataloader")
+    @classmethod
+    def _keeps_its_batches(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        for name in arguments.keys() & {"batch_size", "drop_last"}:
+            raise BadValue(
+                "only the training loader's can be changed", "Set it in the script.", name
+            )
+        return arguments
+
+
 class Config(WithVariables):
     """A loaded dltune.yaml. ``DataLoader(dataset, **config.dataloader)`` works as is."""
 
@@ -73,17 +106,12 @@ class Config(WithVariables):
     tuned_env: list[str] | None = None  # those of `env` that dltune chose; the rest were typed
     job: Job = Field(default_factory=Job)
     changed: list[str] | None = None  # the settings that differ from the script's own
-    tuned_from: dict[str, JsonValue] | None = None  # the script's own values of those
+    # The script's own values of those.
+    tuned_from: Annotated[dict[str, JsonValue], AfterValidator(_unquoted)] | None = None
     tuned_loader: StoredMark | None = None
+    other_loaders: list[OtherLoader] = Field(default_factory=list)
     measured: Measured = Field(default_factory=Measured)
     machine: Machine = Field(default_factory=Machine)
-
-    @field_validator("tuned_from")
-    @classmethod
-    def _unquoted(cls, own: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        return {
-            key: typed(value) if isinstance(value, str) else value for key, value in own.items()
-        }
 
     @field_validator("env")
     @classmethod
@@ -107,7 +135,7 @@ class Config(WithVariables):
             )
 
 
-def stated_settings(config: Config) -> dict[str, Any]:
+def stated_settings(config: Config | OtherLoader) -> dict[str, Any]:
     return {key: value for key, value in config.dataloader.items() if value is not None}
 
 

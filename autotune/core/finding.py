@@ -261,4 +261,9 @@ class Cause:
 
 
 def loader_name(use: LoaderUse) -> str:
-    return f"the {'training' if use.trains else 'validation'} loader built at {use.location}"
+    return loader_words("training" if use.trains else "validation", use.location)
+
+
+def loader_words(role: str, location: str) -> str:
+    kind = "dataset's own" if role == "inner" else role
+    return f"the {kind} loader built at {location}"

@@ -14,6 +14,7 @@ from autotune.core.schema import FORMAT_VERSION, Model, Sparse, refuse_newer_for
 from autotune.core.secrets.records import masked
 from autotune.core.units import MIB
 from autotune.core.yaml_text import read_text
+from autotune.wire.times import Role
 
 MAX_RECORD_BYTES = 64 * MIB
 CommandName = Literal["profile", "check", "run", "diagnose"]
@@ -21,7 +22,7 @@ Status = Literal["ok", "unsafe", "error", "inconclusive"]
 MODEL_BOUND_SHARE, _NEGLIGIBLE_WAIT_SHARE = 0.85, 0.05
 _OPTIONAL_BLOCKS = (
     *("typed_env", "tuned_loader", "changes", "train_command", "snippet"),
-    *("workers", "run", "processes"),
+    *("time_shares", "baseline_time_shares", "other_loaders", "workers", "run", "processes"),
 )
 _EXIT_CODES = {"ok": 0, "unsafe": 1, "error": 2, "inconclusive": 3}
 
@@ -35,6 +36,11 @@ class Measured(Sparse):
     ceiling_samples_per_s: float | None = None
     data_wait_share: float | None = None
     baseline_data_wait_share: float | None = None
+    epoch_s: float | None = None  # of a script, with its validation
+    baseline_epoch_s: float | None = None
+    epoch_is_predicted: bool | None = None  # with its shares, from a rehearsal's few batches
+    gain: float | None = None  # of the whole job
+    gain_interval: tuple[float, float] | None = None
     device_utilization: float | None = None
     peak_host_bytes: int | None = None
     peak_shm_bytes: int | None = None
@@ -49,6 +55,26 @@ class Measured(Sparse):
     @property
     def never_waits(self) -> bool:
         return self.data_wait_share is not None and self.data_wait_share < _NEGLIGIBLE_WAIT_SHARE
+
+
+class TimeShares(Model):
+    """The parts of a whole epoch's time."""
+
+    step: float
+    data: float  # waiting for training batches, and for their workers to start
+    validation_step: float = 0.0
+    validation_data: float = 0.0
+    other: float = 0.0
+
+    @classmethod
+    def of(cls, *parts: float) -> "TimeShares | None":
+        """The largest takes up the rounding, so that they sum to one."""
+        if (total := sum(parts)) <= 0:
+            return None
+        shares = [round(part / total, 3) for part in parts]
+        largest = shares.index(max(shares))
+        shares[largest] = round(shares[largest] + 1 - sum(shares), 3)
+        return cls(**dict(zip(cls.model_fields, shares, strict=False)))
 
 
 class Hotspot(Model):
@@ -187,6 +213,17 @@ class Change(Model):
     words: str | None = None  # their flag, key or line, if it has one
 
 
+class StoredLoader(Model):
+    """The settings of a loader besides the training loader that the file is for."""
+
+    role: Role
+    location: str
+    tuned_loader: StoredMark
+    dataloader: dict[str, Any]
+    tuned_from: dict[str, JsonValue] = Field(default_factory=dict)  # the script's own values
+    changes: list[Change] = Field(default_factory=list)
+
+
 class Record(Model):
     version: int = FORMAT_VERSION
     command: CommandName = "profile"
@@ -197,6 +234,9 @@ class Record(Model):
     typed_env: list[str] | None = None  # those of `env` that came from `profile --config`
     job: Job = Field(default_factory=Job)
     measured: Measured = Field(default_factory=Measured)
+    time_shares: TimeShares | None = None
+    baseline_time_shares: TimeShares | None = None
+    other_loaders: list[StoredLoader] | None = None
     machine: Machine = Field(default_factory=Machine)
     limits: Limits = Field(default_factory=Limits)
     epoch_samples: int | None = None

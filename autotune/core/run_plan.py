@@ -11,7 +11,7 @@ from autotune.core.answers import Setup
 from autotune.core.config import Config, stated_settings
 from autotune.core.errors import UsageError
 from autotune.core.yaml_text import typed
-from autotune.wire.applying import LoaderMark, Sought, Why, Wishes, decide
+from autotune.wire.applying import LoaderMark, OtherLoader, Sought, Why, Wishes, decide
 from autotune.wire.replies import ScriptFacts
 from autotune.wire.settings import Settings
 
@@ -44,11 +44,20 @@ def passes_accumulation(command: list[str]) -> bool:
 
 
 def sought_of(config: Config) -> Sought:
-    stored, mark = config.tuned_loader, None
-    if stored:
-        mark = LoaderMark(stored.dataset, tuple(stored.built_by), stored.shuffles, stored.place)
+    mark = LoaderMark.of(config.tuned_loader.model_dump()) if config.tuned_loader else None
     names = (PurePath(word).name for word in config.job.command or ())
-    return Sought(mark, config.job.loader, tuple(name for name in names if name.endswith(".py")))
+    scripts = tuple(name for name in names if name.endswith(".py"))
+    return Sought(mark, config.job.loader, scripts, others_of(config))
+
+
+def others_of(config: Config) -> tuple[OtherLoader, ...]:
+    return tuple(
+        OtherLoader(
+            LoaderMark.of(one.tuned_loader.model_dump()),
+            Wishes(stated_settings(one), tuned_from=one.tuned_from),
+        )
+        for one in config.other_loaders
+    )
 
 
 def settings_under_run(config: Config, own: Settings, script: ScriptFacts) -> Settings:

@@ -43,5 +43,11 @@ def handles(parsed: Parsed, options: Options) -> Iterator[Handle]:
             yield Handle(setting, "flag", names, scale=scale, is_stated=value is not None)
 
 
+def handles_of(parsed: Parsed, dest: str, setting: str, value: object) -> Iterator[Handle]:
+    for action, its_value in parsed:
+        if action.dest == dest and action.nargs != 0 and its_value == value:
+            yield Handle(setting, "flag", tuple(action.option_strings))
+
+
 def _turns_off(action: argparse.Action, name: str) -> bool:
     return action.const is False or name.startswith(("--no-", "--no_", "--disable"))

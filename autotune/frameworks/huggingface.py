@@ -75,14 +75,24 @@ def stop_uploads(arguments: Any) -> None:
         arguments.push_to_hub = False
 
 
-def hasten(trainer: Any, batches: int) -> None:
+def validation_interval(trainer: Any) -> int | None:
+    """An eval_steps under 1 is a share of the run, and so goes by the epoch."""
+    arguments = getattr(trainer, "args", None)
+    if not (arguments and hasattr(arguments, "push_to_hub")):
+        return None
+    strategy = getattr(arguments, "eval_strategy", None) or arguments.evaluation_strategy
+    steps = int(arguments.eval_steps or 0) if strategy == "steps" else 0
+    return steps * int(arguments.gradient_accumulation_steps)
+
+
+def hasten(trainer: Any, batches: int, saves: bool) -> None:
     """If this is a Trainer, have it evaluate and save within this number of batches."""
     state, arguments = getattr(trainer, "state", None), getattr(trainer, "args", None)
     if not (state and arguments and hasattr(arguments, "push_to_hub")):
         return
     arguments.eval_delay = 0
     steps = max(1, batches // arguments.gradient_accumulation_steps)
-    for name in ("eval_steps", "save_steps"):
+    for name in ("eval_steps", "save_steps") if saves else ("eval_steps",):
         owner = state if hasattr(state, name) else arguments  # which it is depends on the version
         if (getattr(owner, name, None) or 0) > steps:
             setattr(owner, name, steps)

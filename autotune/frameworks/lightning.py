@@ -43,14 +43,21 @@ def own_step(model: Any) -> Callable[[Any], Any] | None:
     return lambda batch: model.training_step(*(batch, 0)[: 1 + takes_index])
 
 
-def hasten(trainer: Any, batches: int) -> None:
+def validation_interval(trainer: Any) -> int | None:
+    if not hasattr(trainer, "val_check_batch"):
+        return None
+    interval = trainer.val_check_interval
+    return interval if isinstance(interval, int) else 0
+
+
+def hasten(trainer: Any, batches: int, saves: bool) -> None:
     """If this is a Trainer, have it validate and save within this number of batches."""
     if not (hasattr(trainer, "val_check_batch") and hasattr(trainer, "checkpoint_callbacks")):
         return
     if batches < (trainer.val_check_batch or 0) < math.inf:
         trainer.val_check_batch = batches
     steps = max(1, batches // trainer.accumulate_grad_batches)
-    for callback in trainer.checkpoint_callbacks:
+    for callback in trainer.checkpoint_callbacks if saves else ():
         if getattr(callback, "_every_n_train_steps", 0) > steps:
             callback._every_n_train_steps = steps
 

@@ -13,6 +13,10 @@ _LOADER_NAMES = {
 SETTING_NAMES = _LOADER_NAMES | {"gradient_accumulation": "optim_wrapper.accumulative_counts"}
 
 
+def name_in_other_loader(loader: str, setting: str) -> str | None:
+    return f"val_dataloader.{setting}" if loader == "validation" else None
+
+
 def handles(running: Iterable[Any], takes_overrides: bool) -> Iterator[Handle]:
     kinds = ((one, kind) for one in running for kind in type(one).__mro__)
     runners = (one for one, kind in kinds if kind.__module__.startswith("mmengine.runner"))

@@ -18,6 +18,7 @@ from autotune.frameworks import (
     ultralytics,
 )
 from autotune.inside.driver.driver import Driver
+from autotune.inside.hooks.ledger import LoaderState
 from autotune.wire.frames import is_users_file, running_frames
 from autotune.wire.settings import Handle, Settings
 
@@ -36,6 +37,16 @@ def script_handles(driver: Driver, location: str, parsed: argparse.Parsed) -> li
         lightning.handles(running, options),
     )
     return _with_line(sources, location)
+
+
+def other_loader_handles(state: LoaderState, parsed: argparse.Parsed) -> list[Handle]:
+    """Name a flag only where the loader's own line passes it on as it is."""
+    call, own, found = _call_at(state.site.location), state.own, list[Handle]()
+    for keyword in call.keywords if call else ():
+        if keyword.arg and hasattr(own, keyword.arg) and isinstance(keyword.value, ast.Attribute):
+            value = getattr(own, keyword.arg)
+            found += argparse.handles_of(parsed, keyword.value.attr, keyword.arg, value)
+    return found
 
 
 def target_handles(driver: Driver, built: Any, location: str | None) -> list[Handle]:

@@ -60,6 +60,7 @@ def serve(
         if request is None:
             return
         link.heartbeat.phase = Phase.WAITING
+        driver.is_timed = isinstance(request, requests.TimeStep | requests.Measure)
         driver.is_on_ready_batch = isinstance(request, requests.TimeStep | requests.StepOnLongest)
         try:
             try:

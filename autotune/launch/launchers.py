@@ -30,6 +30,7 @@ from autotune.wire.settings import Settings
 
 _ENDLESS_EPOCH = "autotune.inside.script.endless_epoch"
 _OWN_EPOCHS = "autotune.inside.script.own_epochs.policy"
+_TIMED_EPOCHS = "autotune.inside.script.own_epochs.short_epochs"
 _STATUS_WAIT_S = _LOOK_INTERVAL_S = 1.0
 _FIRST_BATCH_SIZE, _FIRST_WORKERS = 8, 2
 
@@ -70,7 +71,9 @@ class ScriptLauncher:
         scratch = self.tree.scratch
         launch = Launch(self.job.given(), scratch, (), serial, self.briefing)
         (scratch / "launch").write_bytes(pickle.dumps(launch))
-        driver = _OWN_EPOCHS if self.briefing.whole_run else _ENDLESS_EPOCH
+        driver = _ENDLESS_EPOCH
+        if plan := self.briefing.whole_run:
+            driver = _TIMED_EPOCHS if plan.is_timed else _OWN_EPOCHS
         env = {
             **dict(self.settings.env),
             LAUNCH_VARIABLE: str(scratch / "launch"),

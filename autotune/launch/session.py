@@ -73,11 +73,15 @@ class Session:
         reaper_pid = launcher.tree.reaper_pid
         helpers = {reaper_pid, *launcher.helper_pids}
         self.monitor = Monitor(reaper_pid, self._limit_bytes, self._timeouts, helpers, self._output)
+        plan = launcher.briefing.whole_run
+        cpus = CpuWatch(os.getpid()) if plan and plan.is_timed else None
         answer = self._collect(admit_to=folder)
+        is_disturbed = bool(cpus and cpus.is_disturbed())
         if isinstance(launcher, TargetLauncher):
             (folder / BEGAN_FILE).touch()
         self._readings.append(Reading(self.monitor.usage()))
-        return self._answer(answer.replies, answer.symptom or self._symptom())
+        answer = self._answer(answer.replies, answer.symptom or self._symptom())
+        return replace(answer, is_disturbed=is_disturbed)
 
     @property
     def is_setting_up(self) -> bool:

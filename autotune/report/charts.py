@@ -11,11 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from autotune.core.record import Record, StoredTrial
-from autotune.core.units import GIB, format_rate, format_size
-from autotune.report import wording
+from autotune.core.units import GIB, format_duration, format_rate, format_size
+from autotune.report import gains, wording
 from autotune.report.literal import one_line
 
 _BLUE, _GREEN, _ORANGE, _RED, _GREY = "#2563eb", "#15803d", "#ea8a1a", "#dc2626", "#6b7280"
+_PART_COLORS = (_BLUE, "#c2610c", _GREEN, _RED, _GREY)
+_LABELLED = 0.035  # of the longest bar
 _TIME_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 _FAR_ABOVE = 5  # times the highest point: such a level would flatten the curve
 _MAX_LABEL_CHARACTERS = 70
@@ -88,7 +90,7 @@ def _step_time(axes: Axes, record: Record) -> bool:
     ]
     size = record.dataloader.get("batch_size") or 1
     known = [(name, rate, wait) for name, rate, wait in runs if rate and wait is not None]
-    if not known:
+    if not known or record.time_shares:  # which have a picture of their own
         return False
     names = [f"{name}\n{format_rate(rate)}/s" for name, rate, _ in known]
     totals_ms = [1000 * size * record.job.ranks / rate for _, rate, _ in known]
@@ -199,11 +201,49 @@ _CHARTS: dict[str, Callable[[Axes, Record], bool]] = {
 }
 
 
+def _time(axes: Axes, record: Record) -> bool:
+    """Each bar is as long as its epoch, so the work stays as it is and the waits shrink."""
+    rows, gain = gains.time_rows(record)[::-1], gains.gain(record)
+    if not rows:
+        return False
+    lengths = [1 / gain.ratio if gain and rows[1:] else 1.0, 1.0][: len(rows)]
+    names, ends = [name for name, _ in rows], [0.0] * len(rows)
+    for (part, label), color in zip(gains.PARTS.items(), _PART_COLORS, strict=True):
+        shares = [getattr(one, part) for _, one in rows]
+        widths = [share * length for share, length in zip(shares, lengths, strict=True)]
+        if any(widths):
+            bars = axes.barh(names, widths, 0.62, left=ends, color=color, label=label)
+            labels = (
+                f"{s:.0%}" if w > _LABELLED else "" for s, w in zip(shares, widths, strict=True)
+            )
+            axes.bar_label(bars, list(labels), label_type="center", color="white")
+            ends = [end + width for end, width in zip(ends, widths, strict=True)]
+    for place, epoch_s in enumerate(gains.epochs_s(record)[::-1][: len(rows)]):
+        axes.text(
+            ends[place] + 0.01, place, format_duration(epoch_s) if epoch_s else "", va="center"
+        )
+    axes.set(xlim=(0, 1.08), xticks=[])
+    axes.spines[["left", "bottom"]].set_visible(False)
+    axes.tick_params(length=0)
+    _legend_below(axes, len(gains.PARTS))
+    return True
+
+
+def _drawn(draw: Callable[[Axes, Record], bool], record: Record, size: tuple[float, float]) -> str:
+    """Return the SVG, or nothing if the record has nothing to show."""
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure, svg = Figure(figsize=size, layout="constrained"), io.StringIO()
+        if draw(figure.add_subplot(), record):
+            figure.savefig(svg, format="svg", metadata={"Date": None})
+    return svg.getvalue()
+
+
+def time_chart(record: Record) -> str:
+    return _drawn(_time, record, (9.0, 0.6 + 0.6 * len(gains.time_rows(record))))
+
+
 def charts(record: Record) -> Iterator[tuple[str, str]]:
     """Yield the title and SVG of each chart for which the record has anything to show."""
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        for title, draw in _CHARTS.items():
-            figure, svg = Figure(figsize=(5.2, 3.1), layout="constrained"), io.StringIO()
-            if draw(figure.add_subplot(), record):
-                figure.savefig(svg, format="svg", metadata={"Date": None})
-                yield title, svg.getvalue()
+    for title, draw in _CHARTS.items():
+        if svg := _drawn(draw, record, (5.2, 3.1)):
+            yield title, svg

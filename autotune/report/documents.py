@@ -9,7 +9,7 @@ from autotune.core.finding import Finding
 from autotune.core.record import Record
 from autotune.core.secrets.records import masked
 from autotune.core.units import format_duration, format_rate
-from autotune.report import advice, wording
+from autotune.report import advice, gains, wording
 from autotune.report.literal import literal, one_line
 
 _MAX_FINDINGS = 50  # GitHub drops a step summary over 1 MiB
@@ -42,6 +42,9 @@ def markdown(record: Record) -> str:
     lines = [f"## {mark} dltune {record.command}: {wording.verdict(record)}", ""]
     if subject := wording.subject(record):
         lines += [f"For {_escaped(subject)}.", ""]
+    lines += _table(("Loader", "Change", "Where"), gains.changes(record))
+    if time := gains.time_table(record):
+        lines += _table(time[0], time[1:])
     lines += [f"- **{name}:** {_escaped(text)}" for name, text in wording.facts(record)] + [""]
     lines += _table(("Setting", "Value", "Why"), wording.settings(record))
     lines += _table(("Loading time", "Code", "At", "Effect", "Remedy"), advice.hotspots(record))
@@ -59,10 +62,14 @@ def _shown(value: Any) -> Any:
     return literal(value) if type(value) is str else value
 
 
+def _encoded(svg: str) -> str:
+    return base64.b64encode(svg.encode()).decode()
+
+
 def html(record: Record) -> str:
     import jinja2  # only now: these two are slow to import
 
-    from autotune.report.charts import charts
+    from autotune.report.charts import charts, time_chart
 
     record = masked(record)
     environment = jinja2.Environment(
@@ -74,6 +81,8 @@ def html(record: Record) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"rate": format_rate, "duration": format_duration}
-    pictures = [(title, base64.b64encode(svg.encode()).decode()) for title, svg in charts(record)]
+    pictures = [(title, _encoded(svg)) for title, svg in charts(record)]
     template = environment.get_template("page.html.jinja")
-    return template.render(record=record, wording=wording, advice=advice, pictures=pictures)
+    modules = {"wording": wording, "advice": advice, "gains": gains}
+    time = _encoded(time_chart(record))
+    return template.render(record=record, pictures=pictures, time_picture=time, **modules)

@@ -4,7 +4,8 @@ import json
 import re
 import shlex
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ _SETTINGS: dict[str, Any] = {
     "in_order": True,
     "gradient_accumulation": 1,
 }
+_OF_OTHERS = ("num_workers", "persistent_workers", "prefetch_factor", "multiprocessing_context")
 _GLOBAL_BATCH_SIZE = "global_batch_size"
 _ARGUMENT = r"[-+]{0,2}[A-Za-z_][\w.-]*"
 # A file holds these because the script has them, unless dltune changed them. Few have a flag.
@@ -74,8 +76,14 @@ def _python(values: Mapping[str, Any], env: Mapping[str, str]) -> str:
         lines.append("import os\n\nimport autotune\n" if reads_file else "import os\n")
         pairs = ", ".join(f"{name!r}: {_in_python(value)}" for name, value in env.items())
         lines += ["# Before importing NumPy or torch:", f"os.environ.update({{{pairs}}})\n"]
-    loader = {name: value for name, value in values.items() if name != "gradient_accumulation"}
-    lines += ["dataloader_kwargs = {", *(f"    {k!r}: {v!r}," for k, v in loader.items()), "}"]
+    loaders: dict[str, list[str]] = {}
+    for name, value in values.items():
+        if name != "gradient_accumulation":
+            whose, _, key = name.rpartition(".")
+            variable = f"{whose}_dataloader_kwargs".lstrip("_")
+            loaders.setdefault(variable, []).append(f"    {key!r}: {value!r},")
+    for variable, entries in loaders.items():
+        lines += [f"{variable} = {{", *entries, "}"]
     if "gradient_accumulation" in values:
         lines.append(f"gradient_accumulation = {values['gradient_accumulation']}")
     return "\n".join(lines) + "\n"
@@ -123,10 +131,17 @@ class _Format:
     # Leave out settings at their defaults: a script or data module refuses those that it lacks.
     only_what_matters: bool = False
     always_on: tuple[str, ...] = ()  # in that tool, so they need no place
+    # The name of a setting of another loader, such as "validation", if the format has one.
+    of_other: Callable[[str, str], str | None] = lambda loader, setting: None
 
 
 FORMATS = {
-    "python": _Format({name: name for name in _SETTINGS}, _python, has_env=True),
+    "python": _Format(
+        {name: name for name in _SETTINGS},
+        _python,
+        has_env=True,
+        of_other=lambda loader, setting: f"{loader}.{setting}",
+    ),
     "args": _Format(
         # A flag cannot say in_order=false.
         {name: f"--{name.replace('_', '-')}" for name in _SETTINGS if name != "in_order"},
@@ -134,7 +149,12 @@ FORMATS = {
         _ARGUMENT,
         only_what_matters=True,
     ),
-    "env": _Format({s: f"DLTUNE_{s.upper()}" for s in _SETTINGS}, _variables, has_env=True),
+    "env": _Format(
+        {s: f"DLTUNE_{s.upper()}" for s in _SETTINGS},
+        _variables,
+        has_env=True,
+        of_other=lambda loader, setting: f"DLTUNE_{loader}_{setting}".upper(),
+    ),
     "hf": _Format(huggingface.SETTING_NAMES, _json),
     "lightning": _Format(
         {name: lightning.DATA_PREFIX + name for name in _LOADER_SETTINGS}
@@ -144,7 +164,9 @@ FORMATS = {
         only_what_matters=True,
     ),
     "timm": _Format(timm.SETTING_NAMES, _arguments, _ARGUMENT, always_on=timm.ALWAYS_ON),
-    "mmengine": _Format(mmengine.SETTING_NAMES, _arguments, _ARGUMENT),
+    "mmengine": _Format(
+        mmengine.SETTING_NAMES, _arguments, _ARGUMENT, of_other=mmengine.name_in_other_loader
+    ),
     "ultralytics": _Format(
         ultralytics.SETTING_NAMES, _arguments, _ARGUMENT, always_on=ultralytics.ALWAYS_ON
     ),
@@ -157,8 +179,18 @@ class Export:
     warnings: list[str]
 
 
-def _renames(pairs: Sequence[str], pattern: str) -> dict[str, str]:
-    known, renames = [*_SETTINGS, _GLOBAL_BATCH_SIZE], {}
+def _of_other_loaders(config: Config) -> dict[str, Any]:
+    """Return their settings, named as in validation.num_workers, then validation_2.num_workers."""
+    counts, values = Counter(["training"]), dict[str, Any]()
+    for other in config.other_loaders:
+        counts[other.role] += 1
+        loader = other.role if counts[other.role] == 1 else f"{other.role}_{counts[other.role]}"
+        values |= {f"{loader}.{k}": v for k, v in other.dataloader.items() if k in _OF_OTHERS}
+    return values
+
+
+def _renames(pairs: Sequence[str], pattern: str, of_others: Iterable[str]) -> dict[str, str]:
+    known, renames = [*_SETTINGS, _GLOBAL_BATCH_SIZE, *of_others], {}
     for pair in pairs:
         setting, equals, name = pair.partition("=")
         setting = setting.replace("-", "_")
@@ -191,12 +223,15 @@ def export(
         raise UsageError(f"There is no format '{format_name}'.", remedy)
     if not config.dataloader:
         raise UsageError("The file has no dataloader block.", "Run `dltune profile` first.")
-    chosen, renames = FORMATS[format_name], _renames(pairs, FORMATS[format_name].name_pattern)
+    chosen, of_others = FORMATS[format_name], _of_other_loaders(config)
+    renames = _renames(pairs, chosen.name_pattern, of_others)
     values = dict(config.dataloader)
     if config.gradient_accumulation > 1 or "gradient_accumulation" in renames:
         values["gradient_accumulation"] = config.gradient_accumulation
-    mattering = [name for name, value in values.items() if value not in (None, _SETTINGS[name])]
-    names = {**chosen.names, **renames}
+    values |= of_others
+    mattering = [n for n, v in values.items() if v not in (None, _SETTINGS[n.rpartition(".")[2]])]
+    names = {name: chosen.of_other(*name.split(".")) or "" for name in of_others}
+    names |= {**chosen.names, **renames}
     mattering = [n for n in mattering if not (n in chosen.always_on and values[n] is True)]
     if config.job.command and chosen.only_what_matters:
         for name in set(_RARELY_FLAGS) - {*renames, *(config.changed or ())}:

@@ -30,7 +30,7 @@ _RECORD_START = re.compile(rb'\s*{\s*"version": \d+,\s*"command": "\w+",\s*"stat
 _REPORT_START = re.compile(rb"## \S+ dltune \w+: |<!doctype html>.*<title>dltune \w+: ", re.DOTALL)
 _BLOCKS = (
     *("gradient_accumulation", "env", "tuned_env", "job"),
-    *("changed", "tuned_from", "tuned_loader", "measured", "machine"),
+    *("changed", "tuned_from", "tuned_loader", "other_loaders", "measured", "machine"),
 )
 
 
@@ -194,6 +194,8 @@ def config_text(record: Record) -> str:
         setting = f"  {dump({name: value}).strip()} "
         reason = one_line(record.reasons.get(name, ""))
         lines.append(f"{setting:<{_REASON_COLUMN}}# {reason}" if reason else setting.rstrip())
+    if others := record.other_loaders:
+        data["other_loaders"] = [one.model_dump(exclude={"changes"}) for one in others]
     if record.tuned_env:
         data["tuned_env"] = list(record.tuned_env)
     if record.job.command and record.changes is not None:

@@ -12,9 +12,13 @@ from autotune.core.units import format_duration, format_rate
 from autotune.report.literal import one_line
 from autotune.wire.settings import Settings
 
+_QUIET_S = 60.0
+
 
 class ProgressDisplay(Listener):
-    def __init__(self, console: Console, stages: tuple[str, ...]) -> None:
+    def __init__(self, console: Console, stages: tuple[str, ...], verbose: bool = True) -> None:
+        """Unless ``verbose``, it lists no trials, and a log gets a line only now and then."""
+        self._is_verbose, self._printed_at = verbose, time.monotonic()
         self._console, self._stages = console, stages
         self._stage = self._activity = ""
         self._started = time.monotonic()
@@ -38,7 +42,8 @@ class ProgressDisplay(Listener):
         self._live.stop()
 
     def stage_started(self, stage: str, expected_left_s: float | None) -> None:
-        if stage != self._stage and not self._live.is_started:
+        is_due = self._is_verbose or time.monotonic() - self._printed_at > _QUIET_S
+        if stage != self._stage and is_due and not self._live.is_started:
             self._print(Text(f"[{time.monotonic() - self._started:5.1f}s] {stage}"))
         self._stage = stage
         self._expected_end = None if expected_left_s is None else time.monotonic() + expected_left_s
@@ -50,6 +55,7 @@ class ProgressDisplay(Listener):
         self._print(Text(f"     {one_line(text)}", "yellow"))
 
     def _print(self, line: Text) -> None:
+        self._printed_at = time.monotonic()
         self._console.print(line, soft_wrap=True)
 
     def trial_ended(self, settings: Settings, outcome: str, samples_per_s: float | None) -> None:
@@ -64,7 +70,8 @@ class ProgressDisplay(Listener):
             result = (f"{'rehearsal passed':>19}", "green")
         else:
             result = (f"{outcome:>19}", "red")
-        self._print(Text.assemble((f"{self._trials:>3}", "dim"), result, f"  {settings}"))
+        if self._is_verbose:
+            self._print(Text.assemble((f"{self._trials:>3}", "dim"), result, f"  {settings}"))
 
     def _view(self) -> RenderableType:
         now = time.monotonic()

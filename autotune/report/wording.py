@@ -1,18 +1,18 @@
 """The sentences and rows that the terminal, Markdown and HTML all show."""
 
-import math
 from dataclasses import fields
 from typing import Any
 
 from autotune.core import shell
-from autotune.core.finding import Finding, errors_in
+from autotune.core.finding import Finding, errors_in, loader_words
 from autotune.core.record import Record, StoredTrial, WatchedRun
-from autotune.core.units import counted, format_duration, format_rate, format_size
-from autotune.report import advice
+from autotune.core.units import counted, format_rate, format_size
+from autotune.report import advice, gains
 from autotune.report.literal import plain
 from autotune.wire.settings import Settings
 
 _FEW_STEPS = 5
+_NOTABLE_WAIT, _NOTABLE_OTHER = 0.1, 0.25  # of an epoch
 
 
 def verdict(record: Record) -> str:
@@ -29,7 +29,7 @@ def verdict(record: Record) -> str:
         failed = "Check failed" if record.command == "check" else "No safe settings"
         return f"{failed}: {codes or 'warnings count under --strict'}."
     is_check = record.command == "check"
-    text = "Check passed." if is_check else "Safe settings found."
+    text = "Check passed." if is_check else _answer(record)
     steps = record.coverage.steps + (record.coverage.script_steps or 0)
     if 0 < steps < _FEW_STEPS:
         found = "Check passed" if is_check else "Settings found"
@@ -38,6 +38,23 @@ def verdict(record: Record) -> str:
     if record.coverage.longest_is_bounded is False:
         text += f" Samples longer than {record.coverage.longest_length:,} are not ruled out."
     return text
+
+
+def _answer(record: Record) -> str:
+    covered, outcome = record.coverage, gains.how_much_faster(record)
+    text = f"{outcome}, and safe" if outcome else "Safe settings found,"
+    if record.changes is not None and gains.is_unchanged(record):
+        text = "Your settings need no change, and are safe"
+    if not covered.epoch_starts:
+        return f"{text.rstrip(',')}."
+    read = counted(covered.samples_read, "sample")
+    if covered.share:
+        read = "all samples" if covered.share == 1 else f"{_percent(covered.share)} of the samples"
+    return f"{text} as far as rehearsed ({read}, {counted(covered.epoch_starts, 'epoch start')})."
+
+
+def _percent(share: float) -> str:
+    return f"{min(99, 100 * share):.2g}%"
 
 
 def _run_verdict(run: WatchedRun, codes: str) -> str:
@@ -75,42 +92,16 @@ def descriptors(record: Record) -> str | None:
     return f"at most {count:,} open in one process, of {limit:,}"
 
 
-def _relative_spread(interval: tuple[float, float] | None) -> float:
-    return math.log(interval[1] / interval[0]) / 2 if interval and min(interval) > 0 else 0.0
-
-
-def speed(record: Record) -> str | None:
-    measured = record.measured
-    rate, before = measured.samples_per_s, measured.baseline_samples_per_s
-    if not rate:
+def _outside_training(record: Record) -> str | None:
+    if not (shares := record.time_shares):
         return None
-    if record.run:
-        text = f"{format_rate(rate)} samples/s in training, which waits for data "
-        text += f"{measured.data_wait_share or 0:.0%} of the time"
-        tuned = record.run.tuned_samples_per_s
-        return f"{text}. When tuned: {format_rate(tuned)}" if tuned else text
-    spread = _relative_spread(measured.interval)
-    text = f"{format_rate(rate)} ± {format_rate(rate * spread)} samples/s"
-    if record.baseline == record.dataloader and not record.tuned_env:
-        had_rivals = any(t.samples_per_s and t.dataloader != record.baseline for t in record.trials)
-        outcome = "nothing was clearly faster" if had_rivals else "nothing else was timed"
-        return f"{text}. Keep what you have: {outcome}"
-    if not before:
-        return text
-    whose = "the baseline's predicted" if measured.baseline_is_predicted else "the baseline's"
-    baseline = f"{whose} {format_rate(before)}"
-    low, high = _gain_interval(record)
-    if low <= 1 <= high:
-        return f"{text}, within the noise of {baseline}"
-    return f"{text}, {rate / before:.2f} ({low:.2f} to {high:.2f}) times {baseline}"
-
-
-def _gain_interval(record: Record) -> tuple[float, float]:
-    measured = record.measured
-    gain = (measured.samples_per_s or 1) / (measured.baseline_samples_per_s or 1)
-    spreads = map(_relative_spread, (measured.interval, measured.baseline_interval))
-    factor = math.exp(math.hypot(*spreads))
-    return gain / factor, gain * factor
+    if shares.validation_data > max(_NOTABLE_WAIT, shares.data):
+        return (
+            f"the validation loader, which is awaited for {shares.validation_data:.0%} of the time"
+        )
+    if shares.other > max(_NOTABLE_OTHER, shares.data):
+        return f"work between the loops, such as saving, which takes {shares.other:.0%} of the time"
+    return None
 
 
 def bottleneck(record: Record) -> str | None:
@@ -119,6 +110,8 @@ def bottleneck(record: Record) -> str | None:
         return None
     if not ceiling:
         return "data, as there is no model"
+    if outside := _outside_training(record):
+        return outside
     measured, utilization = record.measured, record.measured.device_utilization
     share = f"{rate / ceiling:.0%} of the model's ceiling of {format_rate(ceiling)} samples/s"
     busy = "" if utilization is None else f", with the GPU busy {utilization:.0%} of the time"
@@ -158,7 +151,7 @@ def coverage(record: Record) -> str | None:
     if covered.share == 1:
         read = f"all {read}"
     elif covered.share and covered.dataset_samples:
-        read += f" ({100 * covered.share:.2g}% of {covered.dataset_samples:,})"
+        read += f" ({_percent(covered.share)} of {covered.dataset_samples:,})"
     text = f"{read}, the start of {counted(covered.epoch_starts, 'epoch')}"
     return f"{text}, {counted(covered.steps, 'step')}" if covered.steps else text
 
@@ -175,25 +168,6 @@ def script_run(record: Record) -> str | None:
     return f"ran {', '.join(parts)}"
 
 
-def time_saved(record: Record) -> str | None:
-    rate, before = record.measured.samples_per_s, record.measured.baseline_samples_per_s
-    if not (rate and before and record.epoch_samples) or _gain_interval(record)[0] <= 1:
-        return None
-    samples, span = record.epoch_samples, "an epoch, which now takes"
-    if "epochs" in record.job.given():
-        samples *= record.job.epochs
-        span = f"over {counted(record.job.epochs, 'epoch')}, which now take"
-    if steps := record.job.max_steps:
-        batch_samples = (record.dataloader.get("batch_size") or 0) * record.job.ranks
-        samples = steps * record.gradient_accumulation * batch_samples
-        span = f"over {counted(steps, 'step')}, which now take"
-    if not samples:
-        return None
-    saved, now = format_duration(samples / before - samples / rate), format_duration(samples / rate)
-    saved = f"a predicted {saved}" if record.measured.baseline_is_predicted else saved
-    return f"{saved} {span} {now}"
-
-
 def longest(record: Record) -> str | None:
     length, known_by = record.coverage.longest_length, record.coverage.longest_known_by
     return f"a step survived a sample of length {length:,}: {known_by}" if length else None
@@ -208,8 +182,9 @@ def device(record: Record) -> str | None:
 
 def facts(record: Record) -> list[tuple[str, str]]:
     rows = {
-        "Speed": speed(record),
-        "Saves": time_saved(record),
+        "Speed": gains.speed(record),
+        "Epoch": gains.epoch(record),
+        "Saves": gains.time_saved(record),
         "Bottleneck": bottleneck(record),
         "Needs": advice.needs(record),
         "Device": device(record),
@@ -223,12 +198,38 @@ def facts(record: Record) -> list[tuple[str, str]]:
     return [(name, text) for name, text in rows.items() if text] + assumed
 
 
+def main_facts(record: Record) -> list[tuple[str, str]]:
+    """Return those that could change what the reader does."""
+    known, measured = dict(facts(record)), record.measured
+    is_fed = measured.is_at_ceiling or measured.never_waits or not measured.ceiling_samples_per_s
+    wanted = {
+        "Bottleneck": bool(_outside_training(record)) or not is_fed,
+        "Memory": True,
+        "Epoch": True,
+        "Speed": not record.job.command or "Epoch" not in known,
+        "Rehearsed": record.command == "check",
+    }
+    rows = [
+        (name, known[name]) for name, is_wanted in wanted.items() if is_wanted and name in known
+    ]
+    if assumed := advice.assumptions(record.job):
+        rows.append(("Assumed", "; ".join(assumed)))
+    rows += [("Note", note) for note in record.notes]
+    if skipped := record.skipped_checks:
+        more = f", and {len(skipped) - 1} more (--verbose)" if skipped[1:] else ""
+        rows.append(("Not checked", skipped[0] + more))
+    return rows
+
+
 def settings(record: Record) -> list[tuple[str, str, str]]:
     """Return each setting's name, value and reason."""
     rows = [(k, plain(v), record.reasons.get(k, "")) for k, v in record.dataloader.items()]
     if record.gradient_accumulation > 1:
         steps = str(record.gradient_accumulation)
         rows.append(("gradient_accumulation", steps, "keeps the effective batch size"))
+    for other in record.other_loaders or ():
+        whose = f"of {loader_words(other.role, other.location)}"
+        rows += [(one.setting, plain(one.after), whose) for one in other.changes]
     why = "keeps thread pools from competing for CPUs" if record.command == "profile" else ""
     typed = dict.fromkeys(record.typed_env or (), "from your file")
     return rows + [(name, value, typed.get(name, why)) for name, value in record.env.items()]

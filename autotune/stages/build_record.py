@@ -1,5 +1,6 @@
 """The one place where the stages' results become a Record, and their causes findings."""
 
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -7,7 +8,15 @@ from typing import Any
 
 from autotune.core.finding import Cause
 from autotune.core.job import Job
-from autotune.core.record import CommandName, Coverage, Measured, Record, Status, StoredMark
+from autotune.core.record import (
+    CommandName,
+    Coverage,
+    Measured,
+    Record,
+    Status,
+    StoredMark,
+    TimeShares,
+)
 from autotune.core.units import counted, format_size
 from autotune.findings import held_back
 from autotune.findings.machines import device_shared, throttled
@@ -15,6 +24,7 @@ from autotune.monitor.system import system
 from autotune.stages.context import Context
 from autotune.stages.rehearsal.result import RehearsalResult
 from autotune.tune import estimates
+from autotune.tune.epoch_time import EpochTime
 from autotune.tune.estimates import Estimate, Measurements
 from autotune.wire.replies import DeviceInfo, Workload
 from autotune.wire.settings import Settings
@@ -50,7 +60,7 @@ def build_record(
     skipped += context.runner.unguarded
     skipped += rehearsal.peak.not_checked() if rehearsal else []
     if measurements:
-        figures = speed_figures(estimates.pooled(measurements), measurements)
+        figures = (figures or {}) | speed_figures(estimates.pooled(measurements), measurements)
     of_peak = rehearsal.peak.figures() if rehearsal else {}
     device_bytes = rehearsal and rehearsal.peak.device_bytes
     return Record(
@@ -80,6 +90,20 @@ def build_record(
         duration_s=round(context.budget.elapsed_s, 1),
         **of_search,
     )
+
+
+def epoch_figures(epochs: Sequence[EpochTime]) -> dict[str, Any]:
+    mean_s = statistics.fmean(one.total_s for one in epochs)
+    return {
+        "epoch_s": round(mean_s, 3) if epochs[0].has_length else None,
+        "epoch_is_predicted": epochs[0].is_predicted or None,
+    }
+
+
+def trial_shares(samples_per_s: float, step_s_per_sample: float) -> TimeShares | None:
+    """Return those of a loop that only trains. Both figures are of one rank."""
+    step = min(1.0, samples_per_s * step_s_per_sample)
+    return TimeShares.of(step, 1 - step)
 
 
 def speed_figures(estimate: Estimate, measurements: Measurements) -> dict[str, Any]:

@@ -3,24 +3,27 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from autotune.core.answers import TrialFailed
 from autotune.core.config import Config, stated_settings
 from autotune.core.errors import OutOfTime, UsageError
 from autotune.core.finding import Cause, errors_in
 from autotune.core.record import Measured, Record, Status
-from autotune.core.run_plan import settings_under_run
+from autotune.core.run_plan import others_of, settings_under_run
 from autotune.core.units import format_rate
 from autotune.findings.habits import settings_differ
 from autotune.findings.machines import machine_changed
 from autotune.stages.bad_samples import retry_without_workers, with_files
-from autotune.stages.build_record import build_record
+from autotune.stages.build_record import build_record, epoch_figures, trial_shares
 from autotune.stages.context import Context
 from autotune.stages.rehearsal.rehearse import Rehearsal
 from autotune.stages.rehearsal.result import RehearsalCutShort, RehearsalResult
 from autotune.stages.trials import Trials, Window
 from autotune.tune import estimates, threads
+from autotune.tune.epoch_time import RealRun, scaled, shares
 from autotune.tune.estimates import Estimate, Measurement
+from autotune.tune.loader_cost import Machine
 from autotune.wire.settings import Settings
 
 _MAX_MEASUREMENTS = 3
@@ -64,11 +67,26 @@ class _Check:
             notes.append("The budget ended before the check did. Give a larger --budget.")
         results = (self._skipped, self._settings, self._rehearsal, self._measurements)
         findings = with_files(self._context, self._findings)
-        record = build_record("check", status, self._context, findings, notes, *results)
+        record = build_record(
+            "check", status, self._context, findings, notes, *results, **self._times()
+        )
         failing = ("error", "warning") if self._gate.strict else ("error",)
         if any(finding.severity in failing for finding in record.findings):
             return record.model_copy(update={"status": "unsafe"})
         return record
+
+    def _times(self) -> dict[str, Any]:
+        """Return the fields of the record that say where the time goes."""
+        setup, script = self._context.setup, self._rehearsal and self._rehearsal.script
+        if script:
+            machine = Machine(setup.host.cpus / setup.job.ranks_per_node, lambda settings: 0.0)
+            real_run = RealRun(machine, script.epochs, setup.job.steps_per_epoch)
+            if epoch := scaled(script.times, script.loads, real_run, is_timed=False):
+                return {"time_shares": shares([epoch]), "figures": epoch_figures([epoch])}
+        if not self._measurements:
+            return {}
+        rate = estimates.pooled(self._measurements).samples_per_s / setup.job.ranks
+        return {"time_shares": trial_shares(rate, self._measurements[-1].step_s_per_sample)}
 
     def _run_stages(self) -> None:
         self._context.log.begin("rehearse")
@@ -103,8 +121,11 @@ class _Check:
             allowance_s = context.budget.left_s
         expected_s = min(allowance_s, context.budget.left_s)
         context.log.begin("rehearse", None if gate.full else expected_s)
+        others = others_of(self._config)
         try:
-            return self._keep(Rehearsal(context, settings, allowance_s, gate.full).run())
+            return self._keep(
+                Rehearsal(context, settings, allowance_s, gate.full, others=others).run()
+            )
         except RehearsalCutShort as cut:
             self._keep(cut.result)
             raise

@@ -25,6 +25,11 @@ class Pace:
     min_speed_s: float = 1.5  # one measurement of speed in `check`
     max_speed_s: float = 3.0
 
+    # Timing a script's own loop.
+    timed_pass_s: float = 1.5  # over one loader
+    timed_rounds: int = 2  # in which the user's settings and ours take turns, at least
+    longest_timed_launch_s: float = 120.0
+
     # Follow-ups, which run only after something suspicious. Each ends once it has its answer.
     heap_settling_s: float = 12.0  # to tell heap fragmentation from a leak
     cache_filling_s: float = 90.0  # to see whether a cache levels off

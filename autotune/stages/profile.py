@@ -1,4 +1,4 @@
-"""`profile`: the five stages in order."""
+"""`profile`: the stages in order."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -23,11 +23,12 @@ from autotune.stages.rehearsal.epochs import causes_in
 from autotune.stages.rehearsal.rehearse import Rehearsal
 from autotune.stages.rehearsal.result import RehearsalCutShort, RehearsalResult
 from autotune.stages.rehearsal.sameness import SamenessCheck
-from autotune.stages.search import choice
+from autotune.stages.search import choice, job_figures
 from autotune.stages.search.advise import Adviser
 from autotune.stages.search.journal import new_study, origin, resumed_study, what_changed
 from autotune.stages.search.probe import Probe, probe, with_steps
 from autotune.stages.search.race import Race
+from autotune.stages.search.whole_job import Verdict, WholeJob
 from autotune.tune.batch_sizes import allowed_sizes
 from autotune.wire.settings import Settings
 
@@ -65,6 +66,8 @@ class _Profile:
         self._race: Race | None = None
         self._rehearsal: RehearsalResult | None = None
         self._rehearsed: Settings | None = None
+        self._rehearsals: dict[Settings, Rehearsal] = {}
+        self._verdict: Verdict | None = None
         self._adviser: Adviser | None = None
         self._has_checked_workers = False
 
@@ -133,13 +136,23 @@ class _Profile:
         return race
 
     def _find_safe_winner(self, race: Race) -> Settings | None:
+        whole_job = WholeJob(self._context, race)
         while pick := self._find_winner(race):
             result, failures = self._try(race, pick)
             if not failures and race.space.doubt_about(pick):
                 race.warned_of += [(pick, one.cause) for one in result.doubts if one.cause]
                 continue
             if not failures:
-                return self._keeping_the_cache(race, pick, result)
+                pick = self._keeping_the_cache(race, pick, result)
+                verdict = whole_job.judge(pick, self._rehearsals[pick], self._rehearsal or result)
+                if verdict.failure and verdict.failure.is_about_a_sample:
+                    race.learn(verdict.failure.but(epoch=None), pick)
+                    continue
+                if not verdict.gains:
+                    race.keep_own()
+                    continue
+                self._verdict, self._rehearsal = verdict, verdict.rehearsal
+                return pick
             # Learn from growth if there was any: it says why memory ran out.
             failure = max(failures, key=lambda one: one.code == "growth")
             can_shrink = _can_shrink(race, pick)
@@ -239,7 +252,8 @@ class _Profile:
         elif cause := profile():
             return RehearsalResult((cause,))
         longest = self._probe.longest if self._probe else None
-        return Rehearsal(self._context, pick, self._allowance_s, longest=longest).run()
+        self._rehearsals[pick] = Rehearsal(self._context, pick, self._allowance_s, longest=longest)
+        return self._rehearsals[pick].run()
 
     def _check_workers(self, race: Race, settings: Settings) -> None:
         """Find out whether workers would change the data, since people add them later."""
@@ -293,6 +307,11 @@ class _Profile:
             fields |= {"changes": words.changes, "train_command": words.command}
             skipped = [*rehearsal.skipped_checks, *self._adviser.skipped_checks(pick)]
             skipped += words.skipped_checks
+            if verdict := self._verdict:
+                findings += job_figures.warnings_on(verdict)
+                notes += job_figures.notes_on(verdict)
+                skipped += job_figures.skipped_checks(verdict)
+                fields = job_figures.with_own_loop(fields, verdict, context.setup)
         if status == "inconclusive":
             notes.append(
                 "The budget ended before any settings were verified. "

@@ -39,7 +39,12 @@ class Trials:
         self._retakes_left = _RETAKES
 
     def measure(
-        self, settings: Settings, window: Window, prune_below: float = 0.0, from_cold: bool = False
+        self,
+        settings: Settings,
+        window: Window,
+        prune_below: float = 0.0,
+        from_cold: bool = False,
+        burst_batches: float = 0.0,
     ) -> Measurement:
         """Raises ``TrialFailed`` only for a failure that no earlier trial can have caused."""
         log, budget = self._context.log, self._context.budget
@@ -48,6 +53,7 @@ class Trials:
         while True:
             how = (self._warm_whole, from_cold, self.keeps_workers(settings))
             request = Measure(settings, self._position, *window, per_rank, *how)
+            request = replace(request, burst_batches=burst_batches)
             try:
                 measurement = self._measurement(request, self._run_with_retry(request))
             except TrialFailed as failed:

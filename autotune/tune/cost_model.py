@@ -80,6 +80,11 @@ class CostModel:
     def batch_samples(self, settings: Settings) -> int:
         return min(settings.batch_size or self.samples.own_batch_samples or 1, self.epoch_samples)
 
+    def burst_batches(self, settings: Settings) -> float:
+        """Return how many batches one slow read fetches, or 0 unless that is several."""
+        batches = (self.samples.burst_samples or 0) / self.batch_samples(settings)
+        return batches if batches >= 2 else 0.0
+
     def batch_bytes(self, settings: Settings) -> int:
         return self.batch_samples(settings) * self.samples.sample_bytes
 
@@ -229,6 +234,9 @@ class CostModel:
         """Return the time per batch, where uneven batches make trainer and workers both wait."""
         if not settings.in_order:
             return max(trainer_s, load_s / workers)
+        if burst := self.burst_batches(settings):  # all workers stall at once
+            unhidden_s = max(0.0, burst * load_s - settings.queued_batches * trainer_s)
+            return max(load_s / workers, trainer_s + unhidden_s / (workers * burst))
         size, prefetch = self.batch_samples(settings), settings.prefetch_factor or 1
         deviations = self.deviations or self._guessed_deviations(size)
         return load_s * queues.period(deviations, size, workers, prefetch, trainer_s / load_s)

@@ -20,7 +20,7 @@ _NOISY_RELATIVE_ERROR = 0.08
 # A stream with no known end is taken to be so long that its rate is the steady one.
 ASSUMED_EPOCH_SAMPLES = 1_000_000
 _DRIFT, _DRIFT_OF_BUSY_CPUS = 0.02, 0.04
-_SHUTDOWN_S_PER_WORKER = 0.008
+SHUTDOWN_S_PER_WORKER = 0.008
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Measurement:
     samples_per_s: float
     relative_error: float = _UNKNOWN_RELATIVE_ERROR
     wait_share: float = 0.0
+    step_s_per_sample: float = 0.0  # on one rank
     starved_share: float = 1.0
     restart_share: float = 0.0  # of an epoch, that restarting persistent workers would add
     start_s: float = 0.0  # of its workers, where that was timed
@@ -82,6 +83,7 @@ def epoch_samples(job: Job, workload: Workload, batch_samples: float) -> int | N
 def from_timing(settings: Settings, timing: Timing, epoch_samples: int) -> Measurement:
     """Extend the start of an epoch at its steady rate, and add what ending it costs."""
     (warm_samples, warm_s), (samples, epoch_s) = timing.round_ends[0], timing.round_ends[-1]
+    timed_samples = samples
     steady_s, steady_batches = epoch_s - warm_s, timing.batches * (1 - warm_samples / samples)
     if not timing.complete:
         steady_s_per_sample = steady_s / (samples - warm_samples)
@@ -89,12 +91,13 @@ def from_timing(settings: Settings, timing: Timing, epoch_samples: int) -> Measu
         epoch_s += 0.0 if settings.persistent_workers else timing.shutdown_s
         samples = max(samples, epoch_samples)
     start_s = max(0.0, timing.cold_first_batch_s - timing.first_batch_s)
-    restart_s = start_s + _SHUTDOWN_S_PER_WORKER * settings.num_workers
+    restart_s = start_s + SHUTDOWN_S_PER_WORKER * settings.num_workers
     return Measurement(
         settings,
         samples_per_s=samples / epoch_s,
         relative_error=_relative_error(timing),
         wait_share=timing.wait_share,
+        step_s_per_sample=(1 - timing.wait_share) * timing.round_ends[-1][1] / timed_samples,
         starved_share=timing.starved_share,
         restart_share=restart_s / epoch_s,
         start_s=start_s,

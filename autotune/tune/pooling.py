@@ -106,6 +106,7 @@ class Pool:
             return replace(one, relative_error=max(one.relative_error, _DISTURBED_ERROR))
         settings, model = one.settings, replace(self._probed, deviations=self._deviations)
         is_window = one.steady_batches and not one.is_whole_epoch and settings.in_order
+        is_window = is_window and not model.burst_batches(settings)  # which come by no chance
         if not (is_window and self._deviations and self._is_usable(one)):
             return one
         size, workers = model.batch_samples(settings), settings.num_workers

@@ -26,6 +26,10 @@ _RETREAT = 0.75  # how far under a failed prediction the next one must be
 _MEMORY_RETREAT = 0.4  # further for memory: a trial is ended at the limit, so its need is unknown
 
 
+def worker_limit(cpus: float) -> int:
+    return max(_MIN_WORKER_LIMIT, _WORKERS_PER_CORE * math.ceil(cpus))
+
+
 @dataclass(frozen=True)
 class Space:
     job: Job
@@ -217,7 +221,7 @@ class Space:
             return [0]  # a forked worker cannot use the device
         cores, shards = math.ceil(self.model.cpus), self.model.shards
         batches = math.ceil(self.model.epoch_samples / self.model.batch_samples(settings))
-        most = min(max(_MIN_WORKER_LIMIT, _WORKERS_PER_CORE * cores), batches, shards or batches)
+        most = min(worker_limit(self.model.cpus), batches, shards or batches)
         even = [n for n in range(1, (shards or 0) + 1) if (shards or 0) % n == 0]
         usual = sorted(n for n in {*USUAL_WORKERS, cores - 1, cores, *even} if n <= most)
         usual = sorted({*usual, self.base.num_workers}) if self.doubts else usual

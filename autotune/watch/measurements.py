@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from autotune.core.answers import Setup
 from autotune.core.finding import Cause, Finding
-from autotune.core.record import Limits, Measured
+from autotune.core.record import Limits, Measured, TimeShares
 from autotune.core.resources import HOST_MEMORY, Reading, Usage
 from autotune.core.units import format_rate, format_size
 from autotune.findings.affinity import CpuLog
@@ -22,7 +22,7 @@ from autotune.watch.forecast import Moment, Timeline, forecasts, last_readings
 from autotune.watch.log import RunLog
 from autotune.watch.trainers import TrainerReader
 from autotune.wire.heartbeat import ProcessState
-from autotune.wire.real_run import Counters
+from autotune.wire.real_run import TIME_COUNTERS, Counters
 
 _WINDOW_S, _WINDOW_BATCHES = 5.0, 4  # a window has at least both
 # Every window must be slow, so that one checkpoint, compilation or suspension does not count.
@@ -125,6 +125,7 @@ class Measurements:
         self.tuned_samples_per_s: float | None = None
         self._slowdown: SlowdownWatch | None = None
         self._slowest, self._ranks = Training(), 1
+        self.time_shares: TimeShares | None = None
         self._told_left_s: dict[str, float] = {}
 
     def expect(self, tuned: Measured, ranks: int) -> None:
@@ -137,7 +138,12 @@ class Measurements:
         self.samples = max(self.samples, self._gone_samples)
         self.epoch = max(self.epoch, counters.epoch)
         if counters.batches >= self._slowest.batches:
-            self._slowest, self._ranks = _training(counters), counters.ranks
+            self._go_by(counters)
+
+    def _go_by(self, counters: Counters) -> None:
+        self._slowest, self._ranks = _training(counters), counters.ranks
+        parts = (getattr(counters, name) for name in TIME_COUNTERS)
+        self.time_shares = None if counters.is_in_thread else TimeShares.of(*parts)
 
     def read(self, time_s: float, trainers: Sequence[TrainerReader]) -> None:
         if not self._readings:
@@ -147,7 +153,8 @@ class Measurements:
         self.peak = self.peak.highest(usage)
         # The others wait for a rank with a slow loader in their step, so go by that rank.
         counters = max((one.counters for one in trainers), key=lambda one: one.wait_ns)
-        self._slowest, self._ranks, self.epoch = _training(counters), counters.ranks, counters.epoch
+        self._go_by(counters)
+        self.epoch = counters.epoch
         self.samples = self._gone_samples + sum(one.counters.samples for one in trainers)
         wait_s = self._wait_s(time_s, trainers)
         self.timeline.add(Moment(time_s, _position(counters), self.samples, wait_s, usage))

@@ -1,8 +1,10 @@
 """What `run` says about the settings that it has, or has not, given to a script's loader."""
 
 from collections.abc import Iterator
+from typing import Any
 
-from autotune.core.finding import Cause, Finding
+from autotune.core.config import OtherLoader
+from autotune.core.finding import Cause, Finding, loader_words
 from autotune.core.run_plan import WatchPlan, is_for_speed_only
 from autotune.wire.applying import Why
 from autotune.wire.real_run import Applied
@@ -32,12 +34,18 @@ _CANNOT_TAKE_EFFECT = {
 }
 
 
+def _wished(note: Applied, plan: WatchPlan) -> dict[str, Any]:
+    if note.other is None:
+        return plan.wishes.settings
+    return plan.config.other_loaders[note.other].dataloader
+
+
 def lines_for(note: Applied, plan: WatchPlan) -> Iterator[str]:
     """Yield what the loader runs with, and what was left out on purpose."""
     yield " ".join([_settings_text(note), *_effects_on_the_data(note)])
     for why, reason in _ON_PURPOSE.items():
         if names := [name for name, its in note.left_out.items() if its is why]:
-            values = ", ".join(f"{name}={plan.wishes.settings[name]}" for name in names)
+            values = ", ".join(f"{name}={_wished(note, plan)[name]}" for name in names)
             braced = " ".join(f"{{{name}}}" for name in names)
             text = reason.format(placeholders=braced, location=note.location)
             yield f"Left out {values}: {text}."
@@ -76,7 +84,7 @@ def warnings_for(note: Applied, plan: WatchPlan) -> Iterator[Finding]:
     for name, why in note.left_out.items():
         if why in _CANNOT_TAKE_EFFECT:
             reason, remedy = _CANNOT_TAKE_EFFECT[why]
-            message = f"{name}={plan.wishes.settings[name]} does not take effect: {reason}."
+            message = f"{name}={_wished(note, plan)[name]} does not take effect: {reason}."
             yield _warning(message, remedy, note.location)
     if plan.accumulation > 1 and "batch_size" in note.left_out:
         message = (
@@ -121,6 +129,13 @@ def unrecognised(location: str) -> Finding:
     )
     remedy = "Run `dltune profile -- COMMAND` again, or set job.loader to that FILE:LINE."
     return _warning(message, remedy, location)
+
+
+def other_not_found(other: OtherLoader) -> str:
+    return (
+        f"The settings for {loader_words(other.role, other.location)} were not applied: the run "
+        "did not use it, or its line has changed. If so, run `dltune profile -- COMMAND` again."
+    )
 
 
 def never_applied() -> Finding:

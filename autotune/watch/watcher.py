@@ -54,6 +54,7 @@ class Watcher:
         self._strangers: set[tuple[int, int]] = set()  # that the command did not start itself
         self._announced: deque[Applied] = deque(maxlen=64)
         self._applied: Applied | None = None
+        self._others_found: set[int] = set()  # by their place in the file
         self._applied_in: TrainerReader | None = None
         self._has_explained_a_miss = self._has_watched = False
         self._search_ends_at, self._missing_guards = math.inf, system.missing_guards()
@@ -175,6 +176,9 @@ class Watcher:
                 self._log.note(line)
             for finding in settings_notes.warnings_for(note, plan):
                 self._log.add(finding)
+        if note.other is not None:
+            self._others_found.add(note.other)
+            return
         if earlier and earlier is not trainer and earlier.counters.has_stepped:
             return
         self._applied, self._applied_in, ranks = note, trainer, trainer.counters.ranks
@@ -187,6 +191,10 @@ class Watcher:
             self._log.note("The run was not watched: there is no room in the temporary folder.")
         elif self._plan.wishes.changes_anything and is_missing:
             self._log.add(settings_notes.never_applied(), "never applied")
+        elif self._has_watched:
+            for place, other in enumerate(self._plan.config.other_loaders):
+                if place not in self._others_found:
+                    self._log.note(settings_notes.other_not_found(other))
 
     def _remove_old_stacks(self) -> None:
         """Each worker leaves files, and a run may start new workers for every step."""
@@ -220,6 +228,7 @@ class Watcher:
             env=plan.env,
             job=plan.setup.job,
             measured=measurements.measured(),
+            time_shares=measurements.time_shares,
             machine=plan.setup.machine,
             limits=measurements.limits,
             workers=measurements.cpus.workers(None),

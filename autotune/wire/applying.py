@@ -1,5 +1,7 @@
 """What tells the tuned loader from a script's others, and which settings it gets under `run`."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -20,6 +22,18 @@ class LoaderMark:
     shuffles: bool
     place: int = 0  # among the loaders that those same lines build
 
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> LoaderMark:
+        return cls(**{**fields, "built_by": tuple(fields["built_by"])})
+
+
+@dataclass(frozen=True)
+class OtherLoader:
+    """Settings for a loader besides the tuned one, such as that of the validation."""
+
+    mark: LoaderMark
+    wishes: Wishes
+
 
 @dataclass(frozen=True)
 class Sought:
@@ -28,6 +42,7 @@ class Sought:
     mark: LoaderMark | None = None
     location: str | None = None  # if the user has stated it
     scripts: tuple[str, ...] = ()  # the tuned command's files, for a mark that names none
+    others: tuple[OtherLoader, ...] = ()
 
 
 class Why(Enum):

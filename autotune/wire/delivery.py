@@ -53,6 +53,7 @@ class ReadingCode:
     has_own_generator: bool = False  # of random numbers, so the global seeds may not fix its draws
     asks_for_worker: bool = False  # by get_worker_info()
     holds_iterator: bool = False  # whose position does not show
+    holds_open_file: bool = False  # or a connection, which forked workers would share
     location: str | None = None  # of its __iter__ or __getitem__
 
 
@@ -61,9 +62,10 @@ class WorkerRole:
     """What a new worker is told, and what is done to its copy of the dataset before it reads."""
 
     id: int = 0
-    num_workers: int = 1
+    num_workers: int = 1  # with 0, it reads as the trainer does
     seed: int = 0  # for its start and its first read; later reads are seeded alike in all roles
     advanced: tuple[tuple[str, float], ...] = ()  # numbers by their path, and what is added to each
+    backwards: int = 0  # read this many of the samples, from the last to the second
 
 
 @dataclass(frozen=True)

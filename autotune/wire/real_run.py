@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from autotune.wire.applying import LoaderMark, Sought, Why, Wishes
+from autotune.wire.applying import LoaderMark, OtherLoader, Sought, Why, Wishes
 from autotune.wire.delivery import StateChange
 from autotune.wire.heartbeat import CHANNEL_BYTES, HeartbeatFile, ProcessState, mapped
 from autotune.wire.script_epochs import LoaderUse
@@ -18,6 +18,7 @@ RUN_VARIABLE = "DLTUNE_RUN"
 TRAINER_VARIABLE = "DLTUNE_TRAINER"  # names the trainer to the programs that it starts
 START_ERRORS_FILE = "start-errors"  # the tracebacks of spawned processes that could not start
 _BLOCK_GROWTH = 4
+TIME_COUNTERS = ("step_ns", "wait_ns", "validation_step_ns", "validation_wait_ns", "other_ns")
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,16 @@ class RunPlan:
         fields = json.loads(text)
         sought = fields["sought"]
         if mark := sought["mark"]:
-            sought["mark"] = LoaderMark(**mark | {"built_by": tuple(mark["built_by"])})
+            sought["mark"] = LoaderMark.of(mark)
+        sought["others"] = tuple(
+            OtherLoader(LoaderMark.of(one["mark"]), Wishes(**one["wishes"]))
+            for one in sought["others"]
+        )
         return cls(**fields | {"wishes": Wishes(**fields["wishes"]), "sought": Sought(**sought)})
 
 
 class Counters(ctypes.Structure):
-    """A trainer's progress. The batches and times are those of its training loader."""
+    """A trainer's progress. The batches are those of its training loader."""
 
     _fields_ = tuple(
         (name, ctypes.c_int64)
@@ -51,7 +56,8 @@ class Counters(ctypes.Structure):
             *("ranks", "channels", "has_stepped", "has_ended"),
             *("epoch", "epoch_batches", "batches_in_epoch"),
             *("batches", "samples"),
-            *("wait_ns", "step_ns"),  # the second leaves out validation, and the ends of epochs
+            *TIME_COUNTERS,
+            "is_in_thread",  # a loader is read beside the loop, so its waits are not the model's
         )
     )
 
@@ -135,6 +141,7 @@ class Applied:
     left_out: dict[str, Why]  # the file's settings that it does not have
     is_stream: bool = False
     is_guessed: bool = False  # nothing in the file says that it is for this loader
+    other: int | None = None  # its place in the file's other_loaders
 
 
 @dataclass(frozen=True)

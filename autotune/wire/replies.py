@@ -28,6 +28,7 @@ class ScriptFacts:
     has_saved_state: bool = False  # a StatefulDataLoader's
     never_ends: bool = False  # its sampler
     makes_own_iterators: bool = False  # a subclass, on which persistent_workers has no effect
+    has_inner_loader: bool = False  # which its dataset iterates, in the trainer
     under_run: Candidate | None = None  # what `run` would take it for, if for the tuned one
 
 
@@ -92,6 +93,7 @@ class SampleCosts:
     shapes_vary: bool = False  # of batches that hold the same number of samples
     on_device: bool = False  # batches hold tensors that are already on an accelerator
     can_be_pinned: bool = True
+    burst_samples: int | None = None  # where one slow read fetches this many, again and again
 
 
 @dataclass(frozen=True)
@@ -161,6 +163,8 @@ class Load:
 
     samples: int
     wall_s: float
+    cpu_s: float = 0.0
+    loader: int = 0
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,7 @@ class Measure(Request[replies.Timing]):
     warm_whole: bool = False  # read a whole epoch first, to fill the dataset's cache
     from_cold: bool = False  # time the first epoch: its start does not matter, or is like any other
     keeps_workers: bool = False  # for the next request, in case it measures the same settings
+    burst_batches: float = 0.0  # that each worker fetches in one slow read
 
 
 class Order:

@@ -1,9 +1,14 @@
 """A script's own epochs: the plan by which they are shortened, and the report on them."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from autotune.wire.applying import LoaderMark, OtherLoader
 from autotune.wire.requests import Request
 from autotune.wire.settings import Settings
+
+if TYPE_CHECKING:
+    from autotune.wire.times import ScriptTimes
 
 _STARTS_TO_JUDGE_BY_S = 1.0
 
@@ -64,6 +69,7 @@ class ScriptReport:
     counts_epochs: bool = False  # its loop has a variable for them
     epoch_starts: int = 0  # up to which every loader's workers were started
     device_bytes: int | None = None
+    times: "ScriptTimes | None" = None
 
 
 @dataclass(frozen=True)
@@ -83,3 +89,7 @@ class RunScript(Request[ScriptReport | None]):
     extra_batches: tuple[int, ...] = ()  # by rank, where some ranks' real epochs are longer
     comparing_s: float = 0.0  # for new workers to read samples, whenever a dataset has changed
     starting_s: float = 0.0  # afterwards, to start workers as often as the rest of the run would
+    others: tuple[OtherLoader, ...] = ()  # and their settings
+    proves: tuple[LoaderMark, ...] = ()  # other loaders, whose samples new workers are to compare
+    is_timed: bool = False  # so nothing is inspected, which would disturb the loop
+    batches_by_loader: tuple[tuple[LoaderMark, int], ...] = ()  # in place of other_batches

@@ -106,7 +106,7 @@ class RoleReader:
 
     def __getitem__(self, role: WorkerRole) -> WorkerRead | None:
         try:
-            return self._read(role)
+            return self._read_backwards(role) if role.backwards else self._read(role)
         except Exception:  # an unusual role may be refused
             return None
 
@@ -117,8 +117,10 @@ class RoleReader:
     def _start(self, role: WorkerRole) -> _PosedInfo:
         dataset, init = self.roots["dataset"], self.roots["worker_init_fn"]
         info = _PosedInfo(role, dataset)
-        worker_state._worker_info = info  # type: ignore[assignment]
+        worker_state._worker_info = info if role.num_workers else None  # type: ignore[assignment]
         _seed(role)
+        if not role.num_workers:
+            return info
         if isinstance(dataset, IterDataPipe):  # torch splits these itself
             init = partial(dataloader._sharding_worker_init_fn, init, 1, 0)
         if init:
@@ -152,6 +154,15 @@ class RoleReader:
         if 0 < nones < len(hashes):
             read = replace(read, empty_batch=self._empty_batch(nones / len(hashes), first_samples))
         return self._reopened(read, role, after) if self._is_stream else self._reread(read)
+
+    def _read_backwards(self, role: WorkerRole) -> WorkerRead:
+        """The first is left out, since it is the one that has no seed of its own."""
+        self._start(role)
+        hashes: list[Hashes] = [{}] * role.backwards
+        for position in reversed(range(1, role.backwards)):
+            with seeded(position):
+                hashes[position] = _hashes(self.roots["dataset"][self.keys[position]])
+        return WorkerRead(tuple(hashes), {})
 
     def _state(self) -> State:
         return state_of(is_thorough=False, **self.roots)
@@ -252,5 +263,6 @@ def _code(dataset: Any, state: State) -> ReadingCode:
         has_own_generator=bool(holds_one or makes_one),
         asks_for_worker="get_worker_info" in state.users_names,
         holds_iterator=state.holds_iterator,
+        holds_open_file=state.holds_open_file,
         location=location if location and is_users_file(location.rpartition(":")[0]) else None,
     )

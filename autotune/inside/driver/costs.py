@@ -22,6 +22,7 @@ from autotune.wire.requests import StepOnLongest, TimeSamples, TimeStep
 
 _CHUNK_S = 0.04
 _MIN_CHUNKS, _MAX_CHUNKS, _MAX_CHUNK_SAMPLES = 4, 200, 64
+_BURST_FACTOR, _MIN_BURST_S, _MIN_BURST_SHARE, _MAX_BURST_WATCH_S = 10, 0.02, 0.2, 2.0
 _POOL_SAMPLES, _POOL_BYTES = 32, 32 * MIB
 
 
@@ -48,6 +49,22 @@ class _Chunk(NamedTuple):
     tensors: int
 
 
+def _later_bursts(chunks: list[_Chunk]) -> list[int]:
+    """Return the chunks in which a buffer was filled again, as it was for the first read."""
+    first, *later = chunks
+    if len(later) < _MIN_CHUNKS:
+        return []
+    usual_s = statistics.median(one.wall_s / one.samples for one in later)
+    bursts = [
+        number
+        for number, one in enumerate(later, 1)
+        if one.wall_s > max(_MIN_BURST_S, _BURST_FACTOR * usual_s * one.samples)
+    ]
+    bursts_s = [chunks[number].wall_s for number in bursts]
+    matters = sum(bursts_s) >= _MIN_BURST_SHARE * sum(one.wall_s for one in later)
+    return bursts if bursts and matters and first.wall_s >= min(bursts_s) / 2 else []
+
+
 class SamplePool:
     """Reads a few samples in the trainer, and keeps some to make ready batches of any size."""
 
@@ -72,7 +89,9 @@ class SamplePool:
                 fitting = int(_CHUNK_S * chunk.samples / chunk.wall_s)
                 size = max(2, min(fitting, 4 * size, request.batch_size or _MAX_CHUNK_SAMPLES))
             else:  # the first read may open the source, which is not what is being timed
-                deadline = time.perf_counter() + request.max_s
+                # Or it has filled a buffer. Then read on, to see whether that recurs.
+                watch_s = min(chunk.wall_s, _MAX_BURST_WATCH_S) if request.max_s else 0.0
+                deadline = time.perf_counter() + max(request.max_s, watch_s)
             chunks.append(chunk)
             unread = (self._loader.length or 0) - sum(chunk.samples for chunk in chunks)
             size = min(size, unread) if unread > 0 else size
@@ -111,6 +130,10 @@ class SamplePool:
 
     def _summarize(self, chunks: list[_Chunk]) -> SampleCosts:
         first, later = chunks[0], chunks[1:] or chunks
+        read, burst_samples = sum(chunk.samples for chunk in chunks), None
+        if bursts := _later_bursts(chunks):
+            later = later[: bursts[-1]]
+            burst_samples = sum(chunk.samples for chunk in later) // len(bursts)
         count = sum(chunk.samples for chunk in later)
         wall_s = sum(chunk.wall_s for chunk in later) / count
         variance = statistics.fmean((c.wall_s - c.samples * wall_s) ** 2 / c.samples for c in later)
@@ -118,7 +141,8 @@ class SamplePool:
         more_samples = widest.samples - first.samples
         per_sample = max(0, widest.tensors - first.tensors) / more_samples if more_samples else 0
         return SampleCosts(
-            count=first.samples + count,
+            count=read,
+            burst_samples=burst_samples,
             wall_s=wall_s,
             cpu_s=min(wall_s, sum(chunk.cpu_s for chunk in later) / count),
             spread=math.sqrt(variance) / wall_s,

@@ -59,6 +59,7 @@ class Driver:
         self.accumulation = 1
         self.kept_workers_cold_s: float | None = None  # their first batch, while they are kept
         self.last_step_s = 0.0
+        self.is_timed = False
         self.is_on_ready_batch = False  # and not on the loader's
         self.step_error: BaseException | None = None  # set by the training loop
         self._short_size: int | None = None

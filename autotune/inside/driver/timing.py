@@ -106,7 +106,8 @@ class _Window:
         is_started = not self._request.from_cold
         busy = driver.loader.busy_workers() if is_started else self._request.settings.num_workers
         self._workers = max(1, busy)
-        self._round_batches = aligned * math.ceil(self._workers / aligned)
+        whole_burst = self._workers * max(1, math.ceil(self._request.burst_batches))
+        self._round_batches = aligned * math.ceil(whole_burst / aligned)
 
     def run(self, cold_first_batch_s: float | None, shutdown_s: float) -> Steps[Timing]:
         driver, loader, size = self._driver, self._driver.loader, self._request.settings.batch_size

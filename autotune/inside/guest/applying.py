@@ -52,6 +52,7 @@ def apply_and_read_back(wishes: Wishes, loader: TorchLoader, state: LoaderState)
         {name: reasons.get(name, Why.OVERRIDDEN) for name in differing},
         is_stream=isinstance(loader.dataset, IterableDataset),
         is_guessed=state.match is Match.GUESSED,
+        other=None if state.is_tuned else state.other,
     )
 
 
@@ -72,7 +73,7 @@ def _differences(before: Settings, after: Settings) -> dict[str, Any]:
 
 
 def candidate(loader: TorchLoader, state: LoaderState) -> Candidate:
-    is_sure = state.match is Match.SURE
+    is_sure = state.match is Match.SURE or state.other is not None
     return Candidate(
         state.own,
         is_sure,

@@ -22,7 +22,7 @@ from autotune.inside.hooks.walk import Walk, roots_of
 from autotune.inside.hooks.workers import kept_with
 from autotune.wire.applying import Wishes
 from autotune.wire.delivery import StateChange
-from autotune.wire.real_run import Undone
+from autotune.wire.real_run import RunPlan, Undone
 
 _MIN_INTERVAL_S, _TIME_SHARE = 0.25, 0.005  # for the looks that may be left out
 
@@ -58,15 +58,25 @@ def _copy_of(iterator: Any) -> _Copy | None:
     return copy
 
 
-class CopyKeeper:
-    """``note`` gets the first of each kind of undoing. ``wishes`` lose what has been taken back."""
+def _place(state: LoaderState) -> int | None:
+    return None if state.is_tuned else state.other
 
-    def __init__(self, wishes: Wishes, note: Callable[[Undone], None]) -> None:
-        self.wishes, self._note = wishes, note
-        self._told: set[bool] = set()
+
+class CopyKeeper:
+    """``note`` gets the first of each kind of undoing."""
+
+    def __init__(self, plan: RunPlan, note: Callable[[Undone], None]) -> None:
+        self._wishes: dict[int | None, Wishes] = {None: plan.wishes}
+        self._wishes.update(enumerate(one.wishes for one in plan.sought.others))
+        self._note, self._told = note, set[bool]()
+
+    def wishes(self, state: LoaderState) -> Wishes | None:
+        """Return what the file asks for this loader, less what has been taken back."""
+        is_in_file = state.is_tuned or state.other is not None
+        return self._wishes[_place(state)] if is_in_file else None
 
     def started(self, loader: TorchLoader, state: LoaderState, iterator: Any) -> None:
-        are_ours = state.is_tuned and not state.own.num_workers
+        are_ours = bool(self.wishes(state)) and not state.own.num_workers
         if loader.num_workers and (are_ours or loader.persistent_workers):
             kept_with(iterator)[_Copy] = _Copy(loader, are_ours)
 
@@ -87,9 +97,11 @@ class CopyKeeper:
 
     def _is_made_persistent(self, state: LoaderState) -> bool:
         """Tuning may also have done that through the script's own flag."""
-        name, wishes = "persistent_workers", self.wishes
+        if not (wishes := self.wishes(state)):
+            return False
+        name = "persistent_workers"
         was_off = not state.own.persistent_workers or wishes.tuned_from.get(name) is False
-        return state.is_tuned and (was_off or name in wishes.passed)
+        return was_off or name in wishes.passed
 
     def before_batch(self, iterator: Any) -> Any:
         """Take our workers back if the dataset has changed, which its script would see at once.
@@ -105,9 +117,11 @@ class CopyKeeper:
             return None
         del kept_with(iterator)[_Copy]
         fetcher = _go_on_without_workers(iterator) if recovery.is_possible(loader) else None
-        self.wishes = replace(self.wishes, settings=self.wishes.settings | {"num_workers": 0})
+        wishes = self._wishes[_place(state)]
+        wishes = replace(wishes, settings=wishes.settings | {"num_workers": 0})
+        self._wishes[_place(state)] = wishes
         loader._iterator = None
-        applying.apply(self.wishes, loader, state)
+        applying.apply(wishes, loader, state)
         self._tell(Undone(changes[0], is_in_mid_epoch=True, is_at_once=fetcher is not None))
         return fetcher
 

@@ -1,7 +1,6 @@
 """One of torch's iterators under `run`: tracing its reads, and timing and noting its batches."""
 
 import contextlib
-import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.queues import Queue
@@ -12,6 +11,7 @@ from autotune.inside.guest.trainer import WatchedTrainer
 from autotune.inside.hooks.deliveries import COMPARED_ITERATIONS, DeliveryLog
 from autotune.inside.hooks.follower import follower
 from autotune.inside.hooks.ledger import LedgerRow
+from autotune.inside.hooks.time_ledger import Outcome
 from autotune.inside.hooks.tracer import Tracer
 from autotune.inside.hooks.workers import WorkerSet, await_death
 from autotune.inside.patching import around
@@ -42,6 +42,22 @@ class WatchedIterator(NamedTuple):
     tracer: Tracer | None = None  # if it has no workers
 
 
+class Wait:
+    """Enters a wait in the time ledger. No error of the ledger's reaches the script."""
+
+    def __init__(self, row: LedgerRow, is_start: bool = False) -> None:
+        self._row, self._is_start, self._times = row, is_start, follower.ledger.times
+
+    def __enter__(self) -> None:
+        with _quietly:
+            self._times.begin_wait(self._row, self._is_start)
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        outcome = Outcome.STARTED if self._is_start else Outcome.BATCH
+        with _quietly:
+            self._times.end_wait(self._row, Outcome.END if error else outcome)
+
+
 def resting_tracer(workers: WorkerSet, fetcher: Any) -> Tracer:
     tracer = Tracer(workers.heartbeats, None, fetcher.dataset, is_guest=True)
     tracer.trace(fetcher)
@@ -62,10 +78,11 @@ def timed_next(
     workers: WorkerSet,
     trainer: WatchedTrainer,
 ) -> Any:
-    waiter, started_ns = workers.heartbeats.of(None), time.perf_counter_ns()
+    waiter = workers.heartbeats.of(None)
     waiter.phase = Phase.WAITING
     try:
-        batch = own(iterator)
+        with Wait(watched.row):
+            batch = own(iterator)
         waiter.progress += 1
         waiter.batches += 1
     except StopIteration:  # any other exception is no progress
@@ -83,7 +100,7 @@ def timed_next(
         trainer.heartbeat.progress += 1
     with _quietly:
         follower.ledger.add_batch(watched.mark, watched.row)
-        trainer.progress.add_batch(watched.row, batch, started_ns)
+        trainer.progress.add_batch(watched.row, batch)
         indices = _last_indices(iterator, watched) if watched.log.wants_batch else None
         watched.log.add_batch(batch, iterator._dataset, indices)
     return batch

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -20,6 +19,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from autotune.inside.guest import applying, asked, recovery
 from autotune.inside.guest.copies import CopyKeeper
 from autotune.inside.guest.iterators import (
+    Wait,
     WatchedIterator,
     resting_tracer,
     timed_next,
@@ -46,6 +46,7 @@ from autotune.wire.frames import frames_of, user_location
 from autotune.wire.heartbeat import Phase
 
 _quietly = contextlib.suppress(Exception)
+_inherited: list[Ledger] = []  # they may hold CUDA events, which a forked process must not free
 
 
 def install() -> None:
@@ -55,7 +56,7 @@ def install() -> None:
         _restore_variables(plan)
         return
     guest = Guest(plan)
-    follower.install(guest, plan.sought if plan.wishes.settings else None)
+    follower.install(guest, plan.sought if plan.wishes.settings or plan.sought.others else None)
     around(_BaseDataLoaderIter, "__next__", guest.next)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=guest.forget_parent)
@@ -87,23 +88,25 @@ class Guest(Policy):
     is_guest = True
 
     def __init__(self, plan: real_run.RunPlan) -> None:
-        self._plan, self._copies = plan, CopyKeeper(plan.wishes, self._note_undone)
+        self._plan, self._copies = plan, CopyKeeper(plan, self._note_undone)
         self._shuffles = False  # so a later loader that does not is no new training loader
         self.forget_parent()
 
     def forget_parent(self) -> None:
+        _inherited.append(follower.ledger)
         follower.ledger = Ledger()
         self._trainer: WatchedTrainer | None = None
         self._is_late: dict[LedgerRow, bool] = {}  # and like a training loader, for each one seen
         self._watched = ByIdentity[WatchedIterator]()  # by iterator
         self._logs: dict[LedgerRow, DeliveryLog] = {}
-        self._applied: real_run.Applied | None = None
+        self._applied: dict[int | None, real_run.Applied] = {}  # by its place among the others
         self._lock = threading.RLock()
 
     def built(self, loader: TorchLoader, state: LoaderState) -> None:
         announce_trainer(has_stepped=False)
-        if state.is_tuned:  # apply them now, so that len(loader) is right from the start
-            applying.apply(self._copies.wishes, loader, state, is_new=True)
+        if state.is_tuned and (wishes := self._copies.wishes(state)):
+            # Apply them now, so that len(loader) is right from the start.
+            applying.apply(wishes, loader, state, is_new=True)
 
     def withdrawn(self, loader: TorchLoader, state: LoaderState) -> None:
         applying.restore(loader, state)
@@ -154,33 +157,32 @@ class Guest(Policy):
             workers = self._worker_set(loader, row, live)
         if not (workers and (trainer := self._trainer)):
             return own(loader)
-        started_ns, waiter = time.perf_counter_ns(), workers.heartbeats.of(None)
+        waiter = workers.heartbeats.of(None)
         is_borrowed, waiter.phase = not loader.num_workers, Phase.WAITING
         try:
-            if live is not None:
-                return own(loader)
-            return self._start(
-                own, loader, workers, WatchedIterator(state.mark, row, self._logs[row])
-            )
+            with Wait(row, is_start=True):
+                if live is not None:
+                    return own(loader)
+                watched = WatchedIterator(state.mark, row, self._logs[row])
+                return self._start(own, loader, workers, watched)
         finally:
             waiter.phase = Phase.IDLE
             trainer.heartbeat.progress += 1
-            trainer.progress.add_wait(row, started_ns)
             if is_borrowed:
                 trainer.put_back(workers)
 
     def _begin_iteration(self, loader: TorchLoader, state: LoaderState) -> LedgerRow | None:
         """Return its row, if it is to be watched."""
         applied = None
-        if state.is_tuned and state.iterations == 1:
-            applied = applying.apply_and_read_back(self._copies.wishes, loader, state)
+        if state.iterations == 1 and (wishes := self._copies.wishes(state)):
+            applied = applying.apply_and_read_back(wishes, loader, state)
         if is_being_spawned() or not self._plan.folder:
             return None
         if not (self._trainer or state.is_tuned) and is_a_trainers_helper():
             return None
         self._trainer = trainer = self._trainer or WatchedTrainer(Path(self._plan.folder))
-        if applied and applied != self._applied:
-            self._applied = applied
+        if applied and applied != self._applied.get(applied.other):
+            self._applied[applied.other] = applied
             trainer.note(applied)
         row = follower.ledger.row(state)
         if row not in self._is_late or (applied and _has_other_batches(loader, row)):
@@ -205,6 +207,7 @@ class Guest(Policy):
     def _describe(self, loader: TorchLoader, state: LoaderState, row: LedgerRow) -> None:
         site = state.site
         is_likely = torch.is_grad_enabled() and not site.is_for_evaluation()
+        is_likely &= state.other is None or not state.is_late
         trains = row.is_tuned or (is_likely and (site.shuffles or not self._is_late))
         row.describe(loader, trains)
         row.update(iterated_at=user_location(frames_of(sys._getframe())))

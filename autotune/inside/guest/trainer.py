@@ -4,7 +4,6 @@ import atexit
 import multiprocessing.util
 import os
 import signal
-import time
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from autotune.inside.hooks.follower import follower
 from autotune.inside.hooks.heartbeat import start_heartbeat
 from autotune.inside.hooks.ledger import LedgerRow, Step
 from autotune.inside.hooks.other_work import is_distributed
+from autotune.inside.hooks.time_ledger import Doing, Span
 from autotune.inside.hooks.workers import HeartbeatPool, WorkerSet, deaths, note
 from autotune.wire.heartbeat import NO_INDEX, HeartbeatFile, Phase
 from autotune.wire.real_run import TrainerFiles
@@ -24,8 +24,7 @@ class RunProgress:
     def __init__(self, files: TrainerFiles) -> None:
         self._counters, self._instructions = files.counters, files.main.instructions
         self._training: LedgerRow | None = None
-        self._left_at_ns = 0  # when the training loader last delivered, if no other has since
-        self._has_advanced = False
+        self._has_advanced = self._is_setting_up = False
 
     def _set_epoch(self, epoch: int) -> None:
         self._counters.epoch = self._instructions.epoch = epoch
@@ -37,30 +36,36 @@ class RunProgress:
         is_likelier = training and row.use.trains and not training.use.trains
         if not training or is_successor or (is_likelier and not counters.has_stepped):
             self._training = row
-        self._left_at_ns = 0
         if row is self._training:
+            self._is_setting_up = not counters.has_stepped
             if self._has_advanced or not counters.epoch:
                 self._set_epoch(counters.epoch + 1)
             counters.epoch_batches, counters.batches_in_epoch = length or 0, 0
             self._has_advanced = False
 
-    def add_wait(self, row: LedgerRow, started_ns: int) -> None:
-        if row is self._training:
-            self._counters.wait_ns += time.perf_counter_ns() - started_ns
+    def add_span(self, span: Span) -> None:
+        counters = self._counters
+        counters.is_in_thread = follower.ledger.times.is_in_thread
+        if self._is_setting_up:  # what came before the first epoch is no part of one
+            if span.doing is not Doing.WAITING:
+                return
+            self._is_setting_up = False
+            for name in ("validation_step_ns", "validation_wait_ns", "other_ns"):
+                setattr(counters, name, 0)
+        name = "other_ns"
+        if span.doing is not Doing.OTHER:
+            row = span.accounts[0]
+            name = "wait_ns" if span.doing is Doing.WAITING else "step_ns"
+            name = name if row.trains or row is self._training else f"validation_{name}"
+        setattr(counters, name, getattr(counters, name) + round(1e9 * span.seconds))
 
-    def add_batch(self, row: LedgerRow, batch: Any, started_ns: int) -> None:
+    def add_batch(self, row: LedgerRow, batch: Any) -> None:
         if row is not self._training:
-            if not (row.is_trained_on or row.use.trains):
-                self._left_at_ns = 0
             return
-        counters, now_ns = self._counters, time.perf_counter_ns()
-        if self._left_at_ns:
-            counters.step_ns += started_ns - self._left_at_ns
-        counters.wait_ns += now_ns - started_ns
+        counters = self._counters
         counters.samples += row.use.settings.batch_size or batches.leading_size(batch) or 1
         counters.batches += 1
         counters.batches_in_epoch += 1
-        self._left_at_ns = now_ns
         self._has_advanced |= not counters.has_stepped  # a loop with no backward has epochs too
 
     def add_step(self, step: Step) -> None:
@@ -84,6 +89,7 @@ class WatchedTrainer:
         self.counters, self.progress = files.counters, RunProgress(files)
         self.counters.ranks, self.rank = ranks, max(0, rank)
         follower.ledger.shown = files.main.instructions
+        follower.ledger.times.on_span = self.progress.add_span
         self.heartbeat = start_heartbeat(files.main, None, is_guest=True)
         self.heartbeat.phase = Phase.BETWEEN
         self._pool = HeartbeatPool(files.main, self._add_heartbeats)

@@ -17,11 +17,11 @@ from typing import Any, ClassVar
 
 from torch.utils.data import DataLoader, get_worker_info
 
-from autotune.inside.hooks.ledger import Ledger, LoaderState, Step
+from autotune.inside.hooks.ledger import Ledger, LoaderState, Match, Step
 from autotune.inside.hooks.marks import Data, Places, draws, rebuilt_from, site_of
 from autotune.inside.hooks.other_work import is_a_trainers_helper
 from autotune.inside.hooks.patches import ByIdentity, install_hooks
-from autotune.inside.hooks.recogniser import Recogniser
+from autotune.inside.hooks.recogniser import OtherLoaders, Recogniser
 from autotune.inside.hooks.settings import Iterate, TorchLoader, current_settings
 from autotune.wire.applying import Sought
 
@@ -61,6 +61,7 @@ class Follower:
         """Without ``sought``, no loader is taken for the tuned one."""
         self._policy = policy
         self._recogniser = sought and Recogniser(sought, policy.withdrawn)
+        self._others = OtherLoaders(sought.others if sought else ())
         self._quietly = contextlib.suppress(*([Exception] if policy.is_guest else []))
 
     def start(self) -> None:
@@ -81,6 +82,20 @@ class Follower:
         finally:
             self._local.looks_away = before
 
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Within a read of a dataset, follow any loader as an inner one."""
+        before = dict(vars(self._local))
+        vars(self._local).update(looks_away=False, is_reading=True)
+        try:
+            yield
+        finally:
+            vars(self._local).update({"is_reading": False} | before)
+
+    @property
+    def is_reading(self) -> bool:
+        return bool(getattr(self._local, "is_reading", False))
+
     @property
     def _looks_away(self) -> bool:
         return bool(getattr(self._local, "looks_away", False) or get_worker_info())
@@ -98,6 +113,8 @@ class Follower:
             state.is_late = self.ledger.has_delivered
             if self._recogniser and not (self.is_paused or self._looks_away):
                 self._recogniser.built(loader, state, self._may_guess)
+            if not source:
+                state.other = self._others.place_of(state)
             self._policy.built(loader, state)
 
     def _new(self, loader: TorchLoader) -> LoaderState:
@@ -132,6 +149,7 @@ class Follower:
         outer = getattr(self._local, "iterated", None)
         if outer is loader or not (state := self._followed(loader)):  # a subclass calls super()
             return own(loader)
+        state.is_inner |= self.is_reading and state.match is not Match.SURE
         with self._quietly:
             if self._recogniser and not state.iterations:
                 self._recogniser.iterated(state, self._may_guess)

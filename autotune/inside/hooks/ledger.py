@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset
 
 from autotune.inside.hooks.marks import Data, Site
 from autotune.inside.hooks.settings import TorchLoader, current_settings
+from autotune.inside.hooks.time_ledger import TimeLedger, UsualWork
 from autotune.wire.applying import LoaderMark
 from autotune.wire.heartbeat import Instructions
 from autotune.wire.script_epochs import LoaderUse
@@ -36,6 +37,8 @@ class LoaderState:
     own: Settings  # with what the script has changed since
     given: Settings | None = None  # by a policy
     match: Match = Match.NO
+    other: int | None = None  # its place among the other loaders that have been given settings
+    is_inner: bool = False  # a dataset iterates it
     copies: int = 0  # between it and the loader that the script built
     is_late: bool = False  # built once the training had begun
     iterations: int = 0  # calls of iter(loader)
@@ -67,6 +70,11 @@ class LedgerRow:
     batches: int = 0
     is_in_step: bool = False  # it has delivered between two backward passes
     is_trained_on: bool = False  # it has been the last to deliver before two in a row
+    usual_work: UsualWork = field(default_factory=UsualWork)
+
+    @property
+    def trains(self) -> bool:
+        return self.is_tuned or self.use.trains or self.is_trained_on
 
     def describe(self, loader: TorchLoader, trains: bool) -> None:
         """Call this once the loader has the settings that it will run with."""
@@ -98,6 +106,7 @@ class Ledger:
         self._is_in_step = False
         # Where the counts show from outside, even while this process hangs.
         self.shown = Instructions()
+        self.times = TimeLedger()
 
     def row(self, state: LoaderState) -> LedgerRow:
         location, is_tuned = state.site.location, state.is_tuned
@@ -121,7 +130,7 @@ class Ledger:
             self._ended = set()
         self.waiting[mark] += 1
         row.batches += 1
-        self.shown.fed_batches += row.is_tuned or row.use.trains or row.is_trained_on
+        self.shown.fed_batches += row.trains
         self._last, self.has_delivered, row.is_in_step = row, True, self.has_stepped
 
     def end_iteration(self, mark: LoaderMark) -> None:
@@ -134,6 +143,7 @@ class Ledger:
 
     def add_step(self, tensors: Any) -> Step:
         self._is_in_step = False
+        self.times.add_step(tensors[0] if isinstance(tensors, list | tuple) else tensors)
         batches, last = self.waiting, self._last
         self.waiting, self._last = Counter(), None
         if last is None:

@@ -1,7 +1,7 @@
 """Telling the tuned loader from a script's others, as each is built."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from autotune.inside.hooks.ledger import LoaderState, Match
 from autotune.inside.hooks.marks import Fit, Places
 from autotune.inside.hooks.settings import TorchLoader
-from autotune.wire.applying import Sought
+from autotune.wire.applying import OtherLoader, Sought
 from autotune.wire.frames import is_at
 
 
@@ -107,3 +107,16 @@ class Recogniser:
             return is_as_long and not (is_same_call or self._sought.mark)
         has_grown = site.shuffles and state.mark.built_by[:2] == first.mark.built_by[:2]
         return torch.is_grad_enabled() and (is_as_long or has_grown)
+
+
+class OtherLoaders:
+    """Tells the other loaders that have settings. Each must be built exactly as it was."""
+
+    def __init__(self, others: Sequence[OtherLoader]) -> None:
+        self._by_mark = {one.mark: place for place, one in enumerate(others)}
+        self._by_key: dict[str, int] = {}  # for those that are built anew for each pass
+
+    def place_of(self, state: LoaderState) -> int | None:
+        if state.mark in self._by_mark:
+            self._by_key[state.key] = self._by_mark[state.mark]
+        return self._by_key.get(state.key)

@@ -103,11 +103,14 @@ class State:
         return any(hasattr(one.kind, "__next__") for one in self._held())
 
     @property
+    def holds_open_file(self) -> bool:
+        return any(hasattr(one.kind, "close") for one in self._held())
+
+    @property
     def holds_what_forks_share(self) -> bool:
         """Whether it has an open file, a connection, an iterator or a random generator."""
         has_generator = any(one.digest.sort is Sort.GENERATOR for one in self.parts.values())
-        is_open = any(hasattr(one.kind, "close") for one in self._held())
-        return has_generator or is_open or self.holds_iterator
+        return has_generator or self.holds_open_file or self.holds_iterator
 
     def _held(self) -> Iterator[Part]:
         return (one for path, one in self.parts.items() if path != "dataset")

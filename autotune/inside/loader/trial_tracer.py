@@ -248,7 +248,7 @@ class _LoadTimes(ReadWrapper):
 
     def _begin(self, uncounted_reads: int = 0) -> None:
         if self._left and self._is_open and self._began_s is None:
-            self._began_s = time.perf_counter()
+            self._began_s, self._began_cpu_s = time.perf_counter(), time.thread_time()
             self._reads_before = self.tracer.heartbeat.reads + uncounted_reads
 
     def read_batch(self, own: ReadBatch, indices: Sequence[Any]) -> Any:
@@ -267,7 +267,8 @@ class _LoadTimes(ReadWrapper):
         batch = own(samples)
         reads = self.tracer.heartbeat.reads - self._reads_before
         if self._began_s is not None and reads:
-            self.tracer.note(Load(reads, time.perf_counter() - self._began_s))
+            times_s = time.perf_counter() - self._began_s, time.thread_time() - self._began_cpu_s
+            self.tracer.note(Load(reads, *times_s, self.tracer.heartbeats.instructions.loader))
             self._left -= 1
         self._began_s, self._is_open = None, True
         return batch

@@ -43,7 +43,7 @@ class Discovery:
         self._has_saved_state: dict[LoaderMark, bool] = {}
         self._before_first_step: dict[LoaderMark, BatchReferences] = {}
         self._at_first_step: dict[LoaderMark, Kept] = {}
-        self.has_loader = False
+        self.has_loader = self.has_inner_loader = False
 
     def began(self, own: Iterate, loader: TorchLoader, state: LoaderState) -> None:
         mark, before = state.mark, self._latest.get(state.mark)
@@ -114,6 +114,7 @@ class Discovery:
             also_trained_on=tuple(other.key for other in trained_on if other is not state),
             never_ends=never_ends(loader),
             makes_own_iterators=own is new_iterator,
+            has_inner_loader=self.has_inner_loader and not state.own.num_workers,
             under_run=candidate(loader, state) if state.is_tuned else None,
         )
 
@@ -124,14 +125,11 @@ class Discovery:
         return seen.delivered - per_step if dropped > _MAX_DROPPED_BY_CHANCE else 0
 
     def _chosen(self, trained_on: list[LoaderState]) -> LoaderState:
-        """Prefer the loader that `run` is sure of."""
+        """Prefer the loader that `run` is sure of. Any others are tuned later."""
         stated, places = self._stated, ", ".join(one.site.location for one in trained_on)
         fitting = [one for one in trained_on if not stated or is_at(one.site.location, stated)]
         if not fitting:
             message = f"No training loader is built at {stated}."
             raise UsageError(message, f"Give --loader one of: {places}.")
         recognised = [one for one in fitting if one.match is Match.SURE]
-        if len(fitting) > 1 and not (recognised or stated):
-            message = f"The script trains on {len(fitting)} loaders, built at {places}."
-            raise UsageError(message, "Choose one with --loader FILE:LINE.")
         return (recognised or fitting)[0]

@@ -17,10 +17,12 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from autotune.core import placeholders
 from autotune.core.errors import exhausted_resource
 from autotune.frameworks.argparse import record_parsers
+from autotune.inside.batches import shallow_copy
 from autotune.inside.checks.setup_mistakes import setup_mistake
 from autotune.inside.driver import culprits
 from autotune.inside.driver.device import open_script_device
 from autotune.inside.driver.driver import Driver
+from autotune.inside.guest.applying import apply
 from autotune.inside.handles import script_handles
 from autotune.inside.hooks.follower import follower
 from autotune.inside.hooks.ledger import LoaderState, Step
@@ -35,6 +37,7 @@ from autotune.inside.loader.trial_tracer import trial_tracer
 from autotune.inside.loader.wrap import wrap
 from autotune.inside.script.discovery import Discovery
 from autotune.inside.script.policy import (
+    InnerLoaders,
     ScriptIterator,
     ScriptPolicy,
     has_training_begun,
@@ -65,6 +68,8 @@ class EndlessEpoch(ScriptPolicy):
 
     def built(self, loader: TorchLoader, state: LoaderState) -> None:
         self._discovery.has_loader = True
+        if state.other is not None and follower.is_paused:  # in a trial's read of the dataset
+            apply(self.sought.others[state.other].wishes, loader, state)
 
     def length(self, own: Callable[..., int], loader: TorchLoader, state: LoaderState) -> int:
         length, facts = own(loader), self._facts
@@ -89,6 +94,10 @@ class EndlessEpoch(ScriptPolicy):
     def iterate(self, own: Iterate, loader: TorchLoader, state: LoaderState) -> Iterator[Any]:
         if is_being_spawned():  # a worker's import of the script reads it
             return own(loader)
+        self.apply_if_other(loader, state)
+        if state.is_inner:
+            self._discovery.has_inner_loader = True
+            return own(loader)
         stop_uploads()
         keep_generators_open(loader)
         batches = _Batches(self._next, loader, state)
@@ -105,7 +114,7 @@ class EndlessEpoch(ScriptPolicy):
         """Until the training loader is known, read in this process, where a fault can be named."""
         refuses = partial(_RefusesSetupMistakes, policy=self, loader=loader)
         heartbeats = self.connect().heartbeats
-        self._first_reads = trial_tracer(heartbeats, None, loader.dataset, refuses)
+        self._first_reads = trial_tracer(heartbeats, None, loader.dataset, refuses, InnerLoaders)
         if loader.worker_init_fn or isinstance(loader.dataset, IterableDataset):
             return loader  # it may not work without its workers
         asked = None if placeholders.knobs(self.job.command) else self.job.batch_size
@@ -142,7 +151,7 @@ class EndlessEpoch(ScriptPolicy):
                 self._facts = self._discovery.facts()
         batches.is_served = batches.is_served or self._is_training(batches.state)
         if not batches.is_served:
-            return self._own_next(batches)
+            return self._other_next(batches)
         batches.own = None  # which stops its workers
         batch = self.batch_to_skip()
         if batch is END:
@@ -150,6 +159,14 @@ class EndlessEpoch(ScriptPolicy):
         self._delivered += 1
         self.is_past_backward = False
         return batch
+
+    def _other_next(self, batches: _Batches) -> Any:
+        """While a trial is timed, a second training loader costs nothing: it is tuned later."""
+        if not (self._facts and batches.state.key in self._facts.also_trained_on):
+            return self._own_next(batches)
+        if batches.latest is END or not (self._driver and self._driver.is_timed):
+            batches.latest = self._own_next(batches)
+        return shallow_copy(batches.latest)
 
     def _own_next(self, batches: _Batches) -> Any:
         assert batches.own is not None
@@ -220,6 +237,7 @@ class _RefusesSetupMistakes(ReadWrapper):
 class _Batches(ScriptIterator):
     own_iter: Iterate
     is_served = False
+    latest: Any = END
 
 
 install = EndlessEpoch.install

@@ -22,10 +22,12 @@ from autotune.core.errors import UsageError
 from autotune.core.job import Job
 from autotune.frameworks import huggingface, lightning
 from autotune.inside.batches import shallow_copy
+from autotune.inside.guest.applying import apply_and_read_back
 from autotune.inside.hooks.follower import Policy, follower
 from autotune.inside.hooks.ledger import LoaderState
 from autotune.inside.hooks.other_work import is_distributed, is_other_program
 from autotune.inside.hooks.settings import TorchLoader
+from autotune.inside.hooks.tracer import ReadWrapper
 from autotune.inside.hooks.workers import deaths
 from autotune.inside.link import Link
 from autotune.inside.loader.base import END
@@ -92,6 +94,11 @@ class ScriptPolicy(Policy, ABC):
             multiprocessing.util.Finalize(None, self._report_end, exitpriority=100)
             self.on_connect(self.link)
         return self.link
+
+    def apply_if_other(self, loader: TorchLoader, state: LoaderState) -> None:
+        """Give one of the other loaders its settings, as `run` does."""
+        if state.other is not None and not state.is_tuned and state.iterations == 1:
+            apply_and_read_back(self.sought.others[state.other].wishes, loader, state)
 
     def offer_for_skipping(self, batch: Any) -> None:
         """A script that resumes gets its first batch again and again, for those that it skips."""
@@ -162,6 +169,14 @@ def has_training_begun(facts: ScriptFacts) -> bool:
     return follower.ledger.iterations[facts.mark] > facts.earlier_iterations
 
 
+class InnerLoaders(ReadWrapper):
+    """Has the follower take any loader that a dataset iterates in the trainer for an inner one."""
+
+    def fetch(self, own: Callable[[], Any]) -> Any:
+        with follower.reading():
+            return own()
+
+
 class ScriptIterator:
     """What a script gets from ``iter(loader)``. It looks like torch's own iterator."""
 
@@ -215,8 +230,15 @@ def stop_uploads() -> None:
         huggingface.stop_uploads(getattr(trainer, "args", None))
 
 
-def hasten(batches: int) -> None:
-    """Bring a validation or a checkpoint that is far off into each epoch of this many batches."""
+def hasten(batches: int, saves: bool) -> None:
+    """Bring a validation, and perhaps a checkpoint, into each epoch of this many batches."""
     for trainer in _running_trainers():
-        huggingface.hasten(trainer, batches)
-        lightning.hasten(trainer, batches)
+        huggingface.hasten(trainer, batches, saves)
+        lightning.hasten(trainer, batches, saves)
+
+
+def validation_interval() -> int | None:
+    """Return a Trainer's batches between two validations, or 0 if it goes by the epoch."""
+    frameworks = (huggingface, lightning)
+    found = (one.validation_interval(t) for t in _running_trainers() for one in frameworks)
+    return next((one for one in found if one is not None), None)

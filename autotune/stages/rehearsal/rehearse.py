@@ -25,6 +25,7 @@ from autotune.stages.rehearsal.sameness import SamenessCheck
 from autotune.stages.rehearsal.samples import LabelCheck, SampleChecks
 from autotune.stages.rehearsal.script_epochs import ScriptEpochs, runs_own_epochs
 from autotune.tune.lengths import Longest
+from autotune.wire.applying import OtherLoader
 from autotune.wire.replies import Fingerprint
 from autotune.wire.settings import Settings
 
@@ -44,10 +45,11 @@ class Rehearsal:
         allowance_s: float,
         full: bool = False,
         longest: Longest | None = None,
+        others: tuple[OtherLoader, ...] = (),
     ) -> None:
         setup, horizon = epochs.in_epochs(context.setup, settings)
         self._context = context = replace(context, setup=setup)
-        self._settings, self._full = settings, full
+        self._settings, self._full, self._others = settings, full, others
         self._allowance_s = total_s = min(allowance_s, _BUDGET_SHARE * context.budget.left_s)
         least_s = context.pace.min_script_s
         self._script_s = max(least_s, _SCRIPT_SHARE * total_s)
@@ -72,9 +74,22 @@ class Rehearsal:
         self._collect(labels.run(earlier, self._samples.longest), self._of_loader)
         is_worth_it = all(map(_may_be_the_scripts, self._errors()))
         if seen.setup.workload.script and is_worth_it and not self._is_cut_short:
-            times = self._script_s, self._starting_s
-            self._script = ScriptEpochs(context, seen, *times, self._full, self._sameness)
-            self._collect(self._script.run(), self._of_script)
+            self._check_script(self._others, proves=True)
+        return self._whole_result()
+
+    def with_other_loaders(self, others: tuple[OtherLoader, ...]) -> result.RehearsalResult:
+        """Repeat the script's own epochs, with settings that have been shown to keep the data."""
+        self._check_script(others, proves=False)
+        return self._whole_result()
+
+    def _check_script(self, others: tuple[OtherLoader, ...], proves: bool) -> None:
+        times, self._of_script = (self._script_s, self._starting_s), []
+        self._script = ScriptEpochs(
+            self._context, self._seen, *times, self._full, self._sameness, others, proves
+        )
+        self._collect(self._script.run(), self._of_script)
+
+    def _whole_result(self) -> result.RehearsalResult:
         if self._is_cut_short:
             raise result.RehearsalCutShort(self._result())
         return self._result()
@@ -226,6 +241,7 @@ class Rehearsal:
             pool_cpu_share=seen.long_epoch.pool_cpu_share if seen.long_epoch else 0.0,
             longest=self._samples.longest,
             lengths=seen.lengths,
+            script=script.rehearsed if script else None,
         )
 
 

@@ -20,11 +20,23 @@ from autotune.stages.rehearsal.epochs import (
 )
 from autotune.tune.lengths import Longest
 from autotune.wire.delivery import StateChange
-from autotune.wire.replies import Lengths, Mutation
-from autotune.wire.script_epochs import ScriptReport
+from autotune.wire.replies import Lengths, Load, Mutation
+from autotune.wire.script_epochs import RunScript, ScriptReport
+from autotune.wire.times import ScriptTimes
 
 _PROJECTED_POINTS = 20
 _OUTGROWN = Skipped("the rest of the data: the loop keeps more than fits in one long epoch")
+
+
+@dataclass(frozen=True)
+class RehearsedScript:
+    """A script's own epochs, which have run without failing."""
+
+    plan: RunScript
+    times: ScriptTimes | None
+    loads: Sequence[Load]
+    peak: Usage
+    epochs: int  # of the real run
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,7 @@ class RehearsalResult:
     lengths: Sequence[Lengths] = ()
     doubts: Sequence[Doubt] = ()
     lost_cache: StateChange | None = None  # that workers fill, and lose with each epoch
+    script: RehearsedScript | None = None
 
 
 class RehearsalCutShort(OutOfTime):

@@ -21,6 +21,8 @@ def known_doubts(workload: Workload) -> Iterator[Doubt]:
     """Yield those that need no rehearsal."""
     if workload.resumes_by:
         yield resumed(workload.resumes_by)
+    if workload.script and workload.script.has_inner_loader:
+        yield Doubt(Keep.READER_KIND, "the dataset reads from a loader of its own")
     if workload.own_settings and workload.samples_per_worker:
         yield Doubt(Keep.WORKER_COUNT, GROWING_EPOCH)
 

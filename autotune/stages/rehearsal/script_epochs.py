@@ -4,24 +4,26 @@ import math
 import re
 from collections.abc import Generator, Iterator
 from dataclasses import replace
-from itertools import product
+from itertools import islice, product
 from typing import Any
 
 from autotune.core import placeholders
 from autotune.core.answers import Answer, Setup, TrialFailed
 from autotune.core.errors import GuardRefused, OutOfTime, headline
-from autotune.core.finding import Cause, Origin, Stall, loader_name
+from autotune.core.finding import Cause, Origin, Stall, loader_name, loader_words
 from autotune.core.resources import HOST_MEMORY, RESOURCES, SHARED_MEMORY, Usage
 from autotune.core.units import counted, format_size
 from autotune.findings import habits, held_back
 from autotune.findings.deliveries import Deliveries
 from autotune.findings.ranks import unequal_steps
+from autotune.findings.worker_proof import doubts_of
 from autotune.stages.context import Context
 from autotune.stages.rehearsal.epochs import Observations, Result, Results, Skipped
-from autotune.stages.rehearsal.result import ran_out
+from autotune.stages.rehearsal.result import RehearsedScript, ran_out
 from autotune.stages.rehearsal.sameness import SamenessCheck
 from autotune.stages.rehearsal.script_deliveries import ScriptDeliveries
 from autotune.stages.rehearsal.script_growth import ScriptGrowth
+from autotune.wire.applying import OtherLoader
 from autotune.wire.frames import arose_in_whole_run
 from autotune.wire.heartbeat import Phase
 from autotune.wire.replies import NonFinite, RankError
@@ -70,7 +72,10 @@ def _first_plan(context: Context, seen: Observations, max_s: float, full: bool) 
 
 
 class ScriptEpochs:
-    """``sameness`` is what is known of the tuned loader's workers."""
+    """``sameness`` is what is known of the tuned loader's workers.
+
+    ``proves`` asks whether the settings of the ``others`` keep their data.
+    """
 
     def __init__(
         self,
@@ -80,10 +85,14 @@ class ScriptEpochs:
         starting_s: float,
         full: bool,
         sameness: SamenessCheck | None,
+        others: tuple[OtherLoader, ...] = (),
+        proves: bool = False,
     ) -> None:
         self._context, self._seen, self._sameness = context, seen, sameness
         plan = _first_plan(context, seen, min(max_s, context.budget.left_s / 4), full)
-        self._plan = replace(plan, starting_s=starting_s)
+        marks = tuple(one.mark for one in others if proves)
+        self._plan = replace(plan, starting_s=starting_s, others=others, proves=marks)
+        self.rehearsed: RehearsedScript | None = None
         self.deliveries: ScriptDeliveries | None = None
         self.peak = Usage()
         self.report: ScriptReport | None = None
@@ -109,7 +118,11 @@ class ScriptEpochs:
         yield from self._habits(report)
         yield from self._full_queues(answer, report)
         if not answer.symptom:
+            epochs = report.epochs_ended if report.is_at_exit else self._seen.setup.job.epochs
+            timed = report.times, answer.loads, answer.peak, max(1, epochs)
+            self.rehearsed = RehearsedScript(self._plan, *timed)
             yield from map(Skipped, _not_reached(report))
+            yield from _of_other_loaders(self._plan, report)
         if not answer.symptom or ran_out(self.failure):
             self.growth = ScriptGrowth(
                 self._context, self._seen, replace(self._plan, starting_s=0.0), answer
@@ -285,6 +298,26 @@ def _is_same_error(first: Cause, second: Cause) -> bool:
     """Whether it has failed alike at two lengths, so that the length is not the cause."""
     is_at_one_line = first.location is not None and first.location == second.location
     return is_at_one_line and _error(first) == _error(second)
+
+
+def _of_other_loaders(plan: RunScript, report: ScriptReport) -> Results:
+    seen = {one.mark: one for one in (report.times.loaders if report.times else ())}
+    for mark in plan.proves:
+        if not (times := seen.get(mark)):
+            yield Skipped(f"the settings of another loader, of {mark.dataset}: it was not reached")
+            continue
+        doubts = (
+            one for one in doubts_of(times.proof) if not one.allows(times.settings, times.own)
+        )
+        for doubt in islice(doubts, 1):
+            name = loader_words(times.role, times.location)
+            yield Cause(
+                "wrong-data",
+                f"The file's {doubt.setting} could change the data of {name}: {doubt.reason}.",
+                "Take it out of other_loaders, or run `dltune profile` again.",
+                severity="warning",
+                location=times.location,
+            )
 
 
 def _not_reached(report: ScriptReport) -> Iterator[str]:

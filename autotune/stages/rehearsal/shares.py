@@ -1,51 +1,22 @@
 """Whether workers share out a stream that is too long to read whole."""
 
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
 from autotune.core.finding import Cause
 from autotune.core.sameness import Doubt, Keep
+from autotune.findings.overlap import MIN_SAMPLES, may_be_one_share, overlap
 from autotune.stages.rehearsal.data import SHARDING_REMEDY, SHUFFLING_REMEDY
 from autotune.stages.rehearsal.epochs import Results, Skipped
 from autotune.stages.rehearsal.worker_state import NewWorkers
-from autotune.wire.delivery import Hashes, WorkerRead, WorkerRole
+from autotune.wire.delivery import WorkerRead, WorkerRole
 
 FIRST_READS = 256
-_MANY_READS, _MIN_SAMPLES, _MIN_COMMON = 4096, 8, 3
-_MOSTLY_DISTINCT, _MOST = 0.9, 0.5
+_MANY_READS, _MOST = 4096, 0.5
 _SEEDS = range(4)  # two may pick the same shard by chance
 _FIRST_COUNT, _MORE, _FEWER, _MAX_COUNT, _MAX_ROUNDS = 256, 64, 8, 1 << 20, 5
 _MUCH_SLOWER = 8  # times, as a stream is that reads and discards the other workers' samples
-_SLACK = 2  # samples: the first of each read has another seed, and is left out
 _Verdict = Literal["fixed", "random", "unknown"]
-
-
-def _columns(samples: Sequence[Hashes]) -> dict[str, list[int | None]]:
-    fields = [name for name in (samples[0] if samples else ()) if not name.endswith(".shape")]
-    return {name: [one.get(name) for one in samples] for name in fields}
-
-
-def overlap(left: WorkerRead, right: WorkerRead, share: float = 0.0) -> bool:
-    """Whether two workers have yielded the same samples, by any field that tells samples apart."""
-    ours, theirs = _columns(left.samples[1:]), _columns(right.samples[1:])
-    whole = [{tuple(one.items()) for one in read.samples[1:]} for read in (left, right)]
-    if left.samples[1:] and whole[0] == whole[1] and len(whole[0]) > 1:
-        return True
-    for name, values in ours.items():
-        common = len(set(values) & set(theirs.get(name, ())))
-        tells_apart = len(set(values)) >= max(_MIN_SAMPLES, _MOSTLY_DISTINCT * len(values))
-        if tells_apart and common >= max(_MIN_COMMON, share * min(len(values), len(right.samples))):
-            return True
-    return False
-
-
-def _may_be_one_share(left: WorkerRead, right: WorkerRead) -> bool:
-    """If augmentation hides all else, the labels of a whole share are still the same."""
-    ours, theirs = _columns(left.samples), _columns(right.samples)
-    unmatched = (Counter(ours[name]) - Counter(theirs.get(name, ())) for name in ours)
-    return any(one.total() <= _SLACK for one in unmatched)
 
 
 class ShareCheck:
@@ -150,7 +121,7 @@ class ShareCheck:
             if all(one.has_ended for one in reads):
                 if not first.code.has_own_generator:  # which could augment in another way each time
                     return "random"
-                return "fixed" if all(_may_be_one_share(first, one) for one in apart) else "unknown"
+                return "fixed" if all(may_be_one_share(first, one) for one in apart) else "unknown"
             if count * _MORE < too_many and not self._is_slower(first):
                 count *= _MORE
             elif max_s:
@@ -161,7 +132,7 @@ class ShareCheck:
 
 
 def _is_too_short(read: WorkerRead) -> bool:
-    return read.has_ended and len(read.samples) <= _MIN_SAMPLES
+    return read.has_ended and len(read.samples) <= MIN_SAMPLES
 
 
 def _unproved(reason: str) -> Results:

@@ -73,7 +73,10 @@ class WorkerStateCheck:
             yield from self._of_counter(counter)
         if self._is_stream:
             yield from self._of_reopening(first)
-        elif self._loses_state:
+            return
+        if not self.counters:
+            yield from self._of_buffer(first)
+        if self._loses_state:
             yield from self._of_cache(first)
 
     def _of_samples(self, first: WorkerRead) -> Results:
@@ -152,6 +155,16 @@ class WorkerStateCheck:
             only_reorders = one.how is How.DRAWN or (one.how is How.EDITED and first.code.shuffles)
             if not only_reorders:
                 yield one
+
+    def _of_buffer(self, first: WorkerRead) -> Results:
+        """A cache gives the same samples in any order of reading, and a buffer does not."""
+        held = [one for one in first.changes if one.how in (How.GROWN, How.SHRUNK, How.EDITED)]
+        if not held:
+            return
+        backwards = replace(self._role, backwards=len(first.samples))
+        if differ(first, *self._workers.read([self._role, backwards])):
+            what = with_line(held[0], by_reading=True)
+            yield Doubt(Keep.READER_COUNT, f"samples depend on what earlier reads left in {what}")
 
     def _of_cache(self, first: WorkerRead) -> Results:
         filled = [one for one in first.changes if one.how in (How.GROWN, How.EDITED)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
@@ -13,11 +14,11 @@ from autotune.core import commands, placeholders
 from autotune.core.answers import Setup, TrialFailed
 from autotune.core.errors import OutOfTime, UsageError
 from autotune.core.finding import Cause, errors_in
-from autotune.core.record import Change, Limits, Status
+from autotune.core.record import Change, Limits, Status, TimeShares
 from autotune.core.run_plan import is_for_speed_only
 from autotune.core.units import GIB, MIB, format_size
 from autotune.findings.projection import blaming_sampler
-from autotune.stages.build_record import speed_figures
+from autotune.stages.build_record import speed_figures, trial_shares
 from autotune.stages.context import Context
 from autotune.tune import estimates
 from autotune.tune.batch_sizes import Bound
@@ -43,19 +44,30 @@ def record_fields(race: Race, pick: Settings, workload: Workload, bound: Bound) 
     figures = speed_figures(estimate, measurements)
     figures["ceiling_samples_per_s"] = ceiling and round(max(ceiling, estimate.samples_per_s), 1)
     figures["device_utilization"] = measurements[-1].device_utilization
-    if (of_baseline := race.measurements_of(baseline)) or race.can_run(baseline):
+    of_baseline = race.measurements_of(baseline)
+    if has_baseline := bool(of_baseline or race.can_run(baseline)):
         speed = speed_figures(_estimate(race, baseline), of_baseline)
         speed |= {} if of_baseline else {"is_predicted": True}
         figures |= {f"baseline_{name}": value for name, value in speed.items()}
     reasons = Reasons(race.space, pick, estimates.pooled(measurements), race.measured, bound)
     return {
         "figures": figures,
+        "time_shares": _time_shares(race, pick),
+        "baseline_time_shares": _time_shares(race, baseline) if has_baseline else None,
         "baseline": baseline.dataloader(),
         "epoch_samples": length and length * race.space.job.ranks,
         "reasons": reasons.all(),
         "shuffles": workload.shuffles,
         "snippet": list(workload.snippet) or None,
     }
+
+
+def _time_shares(race: Race, settings: Settings) -> TimeShares | None:
+    model, measured = race.space.model, race.measurements_of(settings)
+    step_s = model.step_s(settings) / model.batch_samples(settings)
+    if measured:
+        step_s = statistics.fmean(one.step_s_per_sample for one in measured)
+    return trial_shares(_estimate(race, settings).samples_per_s / model.ranks, step_s)
 
 
 def notes_on(race: Race, pick: Settings, workload: Workload) -> Iterator[str]:

@@ -29,7 +29,7 @@ _MAX_TRIALS, _CHEAP_RERUN = 14, 0.25  # one on workers that were kept counts for
 _PRUNE_SHARE = 0.6  # of the best rate so far
 _CONTENDER_SHARE = 0.7  # of the best prediction
 _NEGLIGIBLE_RESTART_SHARE = 0.005  # of an epoch
-_SHARD_COUNT_S = 1.0
+_SHARD_COUNT_S, _MAX_BURST_S = 1.0, 15.0
 _SLOW_LOAD_S = 1.0  # for a batch
 _NEARBY = 1.2  # times as many workers
 _DISAPPOINTING = 0.9  # of the predicted rate
@@ -62,7 +62,7 @@ class Race:
         self.avoided: list[tuple[Settings, Cause]] = []
         self.warned_of: list[tuple[Settings, Cause]] = []  # settings that were then given up
         self.oversubscription: Cause | None = None
-        self._tried_thread_caps = False
+        self._tried_thread_caps = self._keeps_own = False
         self._as_timed: list[Measurement] = []
         self._corrected: list[Measurement] = []  # for the luck of their short windows
         self._scouted_s: dict[int, float] = {}  # a sample's time, by the number of workers
@@ -147,9 +147,9 @@ class Race:
     def run_trial(self, settings: Settings, window: Window = _FIRST_WINDOW) -> Measurement | None:
         rates = [one.samples_per_s for one in self.measured if self.space.is_safe(one.settings)]
         prune_below = _PRUNE_SHARE * max(rates, default=0) if window is _FIRST_WINDOW else 0.0
-        from_cold = self._can_time_from_cold(settings)
+        from_cold, bursts = self._can_time_from_cold(settings), self._burst_batches(settings)
         try:
-            measurement = self.trials.measure(settings, window, prune_below, from_cold)
+            measurement = self.trials.measure(settings, window, prune_below, from_cold, bursts)
         except TrialFailed as failed:
             self.learn(failed.cause, settings)
             return None
@@ -160,6 +160,14 @@ class Race:
         is_pruned = self._study.tell(trial) or measurement.is_pruned
         self._context.log.add_trial(settings, None, replace(measurement, is_pruned=is_pruned))
         return measurement
+
+    def _burst_batches(self, settings: Settings) -> float:
+        """A trial covers whole bursts, unless one takes very long."""
+        model = self.space.model
+        batches = model.burst_batches(settings)
+        samples = batches * max(1, settings.num_workers) * model.batch_samples(settings)
+        burst_s = model.ranks * samples / model.samples_per_s(settings)
+        return batches if burst_s < _MAX_BURST_S else 0.0
 
     def _can_time_from_cold(self, settings: Settings) -> bool:
         """Whether a trial need not start its workers beforehand.
@@ -239,12 +247,20 @@ class Race:
         if self.oversubscription or (is_crowded and threads.is_no_slower(free, under_cap)):
             self.space = replace(self.space, base=replace(self.space.base, env=capped.env))
 
+    def keep_own(self) -> None:
+        """Let the user's own settings win, for as long as nothing rules them out."""
+        self._keeps_own = True
+        if (own := self.space.own) and not any(one.settings == own for one in self.measured):
+            self.run_trial(own, _BASELINE_WINDOW)
+
     def winner(self) -> Settings | None:
         """Return the winner, without persistence if that saves it no time.
 
         Trials use persistent workers, as they are never slower. New ones free leaks, though.
         """
         standings, space = self._standings(), self.space
+        if self._keeps_own and standings.own in standings.runs:
+            return standings.own
         if not (winner := standings.winner) or winner == space.own:
             return winner
         restarting = replace(winner, persistent_workers=False)

@@ -18,7 +18,8 @@ from autotune.inside.loader.base import END
 from autotune.inside.loader.indices import PlannedSampler
 from autotune.inside.loader.trial_tracer import trial_tracer
 from autotune.inside.loader.workers import Workers
-from autotune.inside.script.policy import ScriptIterator
+from autotune.inside.script.own_epochs.timekeeper import PassLog
+from autotune.inside.script.policy import InnerLoaders, ScriptIterator
 from autotune.wire.heartbeat import Phase
 
 # Chooses an iteration's batches from those of the loader's own sampler.
@@ -40,6 +41,7 @@ class Iteration(ScriptIterator):
         self.delivered = self.samples = 0
         self.planned_batches: float = 0
         self.limit: int | None = None
+        self.timed: PassLog | None = None
         self._has_iterator = False
 
     def start(self, own: Iterate, choose: Choose) -> None:
@@ -87,9 +89,11 @@ class Iteration(ScriptIterator):
     def _make_iterator(self, own: Callable[[], Any]) -> Any:
         self._has_iterator = True
         if self.loader.num_workers:
-            made = self._pool.new_set(self.row).start(self.loader, own, trial_tracer)
+            workers = self._pool.new_set(self.row)
+            workers.instructions.notes_loads = True
+            made = workers.start(self.loader, own, trial_tracer)
         else:
-            trial_tracer(self._main, None, self.loader.dataset)
+            trial_tracer(self._main, None, self.loader.dataset, InnerLoaders)
             made = own()
         self._watch(with_workers(made))
         return made

@@ -1,25 +1,28 @@
 """How far a script has come: its epochs, the readings on the way, and when it has to stop."""
 
+import contextlib
 import math
 import os
 import re
 import shutil
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from types import CodeType
 
 from autotune.core.units import MIB
 from autotune.inside.driver.device import Device, open_device, open_script_device
+from autotune.inside.hooks.follower import follower
+from autotune.inside.hooks.ledger import LedgerRow
 from autotune.inside.hooks.workers import note
 from autotune.inside.link import Link
-from autotune.inside.script.own_epochs.history import LoaderHistory
-from autotune.inside.script.own_epochs.live_workers import WorkerCount
+from autotune.inside.script.own_epochs.timekeeper import Timekeeper
 from autotune.wire.files import PLAN_VARIABLE, read_plan
 from autotune.wire.frames import is_users_file, running_frames
 from autotune.wire.replies import Pause
 from autotune.wire.script_epochs import RunScript, ScriptReport
+from autotune.wire.times import ScriptTimes
 
 _NAME = re.compile(r"(cur(rent)?_|i_?)?epoch(_?(i|id|idx|index|num|number))?")
 WARMING_STEPS = 2
@@ -80,20 +83,22 @@ def _disk_for_writes(scratch: Path) -> tuple[Path, int]:
 
 
 class ScriptProgress:
-    """Only one rank on each node ``reports``. ``histories`` is a live view."""
+    """Only one rank on each node ``reports``. ``rows`` is a live view."""
 
     def __init__(
         self,
         link: Link,
         plan: RunScript,
-        histories: Collection[LoaderHistory],
+        rows: Collection[LedgerRow],
         reports: bool,
         counter: EpochCounter,
+        keeper: Timekeeper,
     ) -> None:
-        self._link, self._plan, self._histories, self.reports = link, plan, histories, reports
+        self._link, self._plan, self._rows, self.reports = link, plan, rows, reports
         self._lock = threading.RLock()  # a script may fetch in one thread, and step in another
-        self._counter = counter
-        self._live_workers = WorkerCount(link.heartbeats)
+        self._counter, self._keeper = counter, keeper
+        self._times: ScriptTimes | None = None
+        self.before_reading: Callable[[int], None] | None = None  # of memory, after that epoch
         self._device: Device | None = None
         self.steps = self._epochs_ended = self._steps_in_ended = self._most_written_bytes = 0
         self.started = self._next_reading_at = math.inf
@@ -137,18 +142,32 @@ class ScriptProgress:
 
     def _end_epoch(self, number: int) -> None:
         self._epochs_ended, self._steps_in_ended, now = number, self.steps, time.perf_counter()
-        if number <= _FIRST_READINGS or now >= self._next_reading_at:
+        if self.before_reading and (number <= _FIRST_READINGS or now >= self._next_reading_at):
             self._next_reading_at = now + self._plan.max_s / _LATER_READINGS
-            for history in self._histories:
-                history.end_epoch()
-            self._live_workers.end_epoch(number)
-            self.note_report()
-            self.pause(number)
+            with follower.ledger.times.leaving_out():
+                self.before_reading(number)
+                self.note_report()
+                self.pause(number)
         # Stop before another epoch's checkpoints could fill the disk.
         before = self._free_bytes
         self._free_bytes = shutil.disk_usage(self._disk).free
         self._most_written_bytes = max(self._most_written_bytes, before - self._free_bytes)
         self._lacks_disk = self._free_bytes < 2 * self._most_written_bytes + self._spare_bytes
+
+    @contextlib.contextmanager
+    def leaving_out(self) -> Iterator[None]:
+        """Count this neither as the script's time, nor against the time that it may run."""
+        began = time.perf_counter()
+        with follower.ledger.times.leaving_out():
+            yield
+        self.started += time.perf_counter() - began
+
+    def stop_timing(self, has_exited: bool = False) -> None:
+        with follower.ledger.times.leaving_out():
+            if self._device:
+                self._device.synchronize()
+        epochs = self._counter.epoch if has_exited else self._epochs_ended
+        self._times = self._keeper.times(epochs, has_exited)
 
     def pause(self, epochs_ended: int = 0) -> None:
         with self._lock:
@@ -163,7 +182,7 @@ class ScriptProgress:
         if has_ended:
             epochs, steps = self._counter.epoch, self.steps
         return ScriptReport(
-            loaders={one.row.number: one.row.use for one in self._histories},
+            loaders={row.number: row.use for row in self._rows},
             epochs_ended=epochs,
             steps=self.steps,
             epoch_steps=steps / max(1, epochs),
@@ -174,6 +193,7 @@ class ScriptProgress:
             epoch_starts=max(self.epoch_starts, self.epoch),
             lacked_disk=self._lacks_disk,
             device_bytes=self._device.peak_bytes() if self._device else None,
+            times=self._times,
         )
 
     def note_report(self) -> None:

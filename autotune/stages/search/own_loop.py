@@ -1,0 +1,191 @@
+"""Timing settings in a script's own loop, with a new launch for each measurement."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from autotune.core.answers import TrialFailed
+from autotune.core.errors import OutOfTime
+from autotune.core.finding import Cause
+from autotune.stages.context import Context
+from autotune.tune import estimates
+from autotune.tune.epoch_time import EpochTime, RealRun, scaled
+from autotune.tune.estimates import Measurement
+from autotune.tune.loader_cost import LoaderCost
+from autotune.tune.other_loaders import as_wishes
+from autotune.wire.applying import LoaderMark
+from autotune.wire.script_epochs import RunScript
+from autotune.wire.settings import Settings
+
+_PASSES, _MAX_EPOCHS = 2, 20  # the first pass over each loader is a cold one
+_ROUNDS, _MIN_ROUNDS, _BURSTS = 5, 3, 2.5
+_LONGEST_WINDOW = 6  # times the usual, to cover whole rounds and bursts
+_MAX_ROUNDS, _SURE_ERROR = 4, 0.035
+_OVERRUN, _SPARE_S = 1.5, 5.0
+_BUDGET_SHARE = 0.5  # of what is left, for one launch
+
+
+@dataclass(frozen=True)
+class JobSettings:
+    training: Settings
+    others: tuple[tuple[LoaderMark, Settings], ...] = ()  # those that are not the script's own
+
+    def without(self, marks: Sequence[LoaderMark]) -> "JobSettings":
+        return replace(self, others=tuple(one for one in self.others if one[0] not in marks))
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How much less time something takes, in seconds an epoch."""
+
+    saved_s: float
+    error_s: float
+
+    def exceeds(self, least_s: float) -> bool:
+        return self.saved_s > max(least_s, self.error_s)
+
+    def is_near(self, least_s: float) -> bool:
+        return abs(self.saved_s - least_s) < 2 * self.error_s and self.error_s > least_s / 2
+
+
+def estimate_s(
+    epochs: Sequence[EpochTime], part: Callable[[EpochTime], float]
+) -> tuple[float, float]:
+    """Return the mean and its error: the larger of the launches' own and their disagreement."""
+    values = list(map(part, epochs))
+    own = math.hypot(*(one.relative_error * part(one) for one in epochs)) / len(epochs)
+    between = statistics.stdev(values) / math.sqrt(len(values)) if values[1:] else 0.0
+    return statistics.fmean(values), max(own, between)
+
+
+def total_s(epoch: EpochTime) -> float:
+    return epoch.total_s
+
+
+class OwnLoop:
+    """``plan`` and ``rehearsed`` come from a rehearsal, and say how the script can be shortened."""
+
+    def __init__(
+        self,
+        context: Context,
+        plan: RunScript,
+        rehearsed: EpochTime,
+        real_run: RealRun,
+        burst_batches: float,
+    ) -> None:
+        self._context, self._rehearsed, self._real_run = context, rehearsed, real_run
+        self._plan = replace(
+            plan, is_timed=True, survey_s=0.0, starting_s=0.0, reads_others_whole=False
+        )
+        self._burst_batches = burst_batches
+        self._timed: dict[JobSettings, list[EpochTime]] = defaultdict(list)
+
+    def timed(self, settings: JobSettings) -> list[EpochTime]:
+        """Leave out launches that other programs disturbed, if there are others."""
+        epochs = self._timed[settings]
+        return [one for one in epochs if not one.is_disturbed] or epochs
+
+    def can_time(self, settings: JobSettings) -> bool:
+        budget, longest_s = self._context.budget, self._context.pace.longest_timed_launch_s
+        return self._sized(settings)[1] <= min(longest_s, _BUDGET_SHARE * budget.left_s)
+
+    def measure(self, settings: JobSettings, proves: Sequence[LoaderMark] = ()) -> EpochTime:
+        """Raises ``TrialFailed`` if the script fails, and ``OutOfTime`` if it would not end."""
+        context, started_s = self._context, self._context.budget.elapsed_s
+        if not self.can_time(settings):
+            raise OutOfTime
+        context.log.doing(f"the script's own loop, with {settings.training}")
+        plan = replace(self._sized(settings)[0], proves=tuple(proves))
+        answer = context.runner.run(plan)
+        times = answer.reply.times if answer.reply else None
+        epoch = scaled(times, answer.loads, self._real_run, is_timed=True)
+        if not epoch:
+            raise TrialFailed(Cause("script-error", "The script made no step.", ""))
+        self._timed[settings].append(epoch := replace(epoch, is_disturbed=answer.is_disturbed))
+        measured = Measurement(settings.training, self.samples_per_s(epoch), epoch.relative_error)
+        duration_s = context.budget.elapsed_s - started_s
+        context.log.add_trial(settings.training, None, replace(measured, duration_s=duration_s))
+        return epoch
+
+    def once(self, settings: JobSettings) -> EpochTime:
+        return (self.timed(settings) or [self.measure(settings)])[-1]
+
+    def samples_per_s(self, epoch: EpochTime) -> float:
+        tuned, ranks = epoch.loaders[0], self._context.setup.job.ranks
+        return ranks * tuned.batches * tuned.times.batch_samples / epoch.training_s
+
+    def rate(self, settings: JobSettings) -> estimates.Estimate:
+        epochs = self.timed(settings)
+        mean_s, error_s = estimate_s(epochs, lambda one: 1 / self.samples_per_s(one))
+        return estimates.Estimate(1 / mean_s, error_s / mean_s)
+
+    def difference(
+        self, before: JobSettings, after: JobSettings, part: Callable[[EpochTime], float]
+    ) -> Difference:
+        old, new = (estimate_s(self.timed(one), part) for one in (before, after))
+        return Difference(old[0] - new[0], math.hypot(old[1], new[1]))
+
+    def alternate(
+        self, before: JobSettings, after: JobSettings, is_undecided: Callable[[], bool]
+    ) -> None:
+        """Time both in turn, until their difference is known well enough."""
+        least = self._context.pace.timed_rounds
+        for count in range(1, _MAX_ROUNDS + 1):
+            if count > least and not (is_undecided() or self._is_rough(before, after)):
+                return
+            for settings in (before, after):
+                if count > 1 and not self.can_time(settings):
+                    return
+                if len(self._timed[settings]) < count:
+                    self.measure(settings)
+
+    def _is_rough(self, *compared: JobSettings) -> bool:
+        """A host that is always busy is the one that the job will have."""
+        timed = [self.timed(one) for one in compared]
+        errors = (error_s / mean_s for mean_s, error_s in (estimate_s(e, total_s) for e in timed))
+        is_unfair = len({one[0].is_disturbed for one in timed}) > 1
+        is_asked = self._context.pace.timed_rounds > 1
+        return is_asked and (is_unfair or math.hypot(*errors) > _SURE_ERROR)
+
+    def _sized(self, settings: JobSettings) -> tuple[RunScript, float]:
+        """Return the plan, and how long it should take."""
+        plan, (tuned, *others) = self._plan, self._rehearsed.loaders
+        outer = [one for one in others if one.times.role != "inner" and one.times.pass_count > 1]
+        rarest = min([1.0, *(one.times.passes_per_epoch for one in outer)])
+        epochs = min(plan.max_epochs, _MAX_EPOCHS, math.ceil(_PASSES / rarest))
+        window_s = self._context.pace.timed_pass_s * _PASSES / max(_PASSES, epochs)
+        batches, epoch_s = _window(tuned, settings.training, window_s, self._burst_batches)
+        given, limits = dict(settings.others), []
+        for one in outer:
+            count, pass_s = _window(one, given.get(one.times.mark, one.times.own), window_s)
+            limits.append((one.times.mark, count))
+            if one.times.role == "training" and one.times.is_mid_epoch:
+                batches = max(batches, count)
+            epoch_s += pass_s * one.times.passes_per_epoch
+        expected_s = epochs * (epoch_s + self._rehearsed.other_s)
+        costs = {mark: self._rehearsed.of(mark) for mark in given}
+        sized = replace(
+            plan,
+            settings=settings.training,
+            max_s=_OVERRUN * expected_s + _SPARE_S,
+            max_epochs=epochs,
+            batches=plan.batches and math.ceil(batches / plan.batches) * plan.batches,
+            batches_by_loader=tuple(limits) if plan.other_batches else (),
+            others=tuple(as_wishes(c.times, given[mark]) for mark, c in costs.items() if c),
+        )
+        return sized, expected_s
+
+
+def _window(
+    cost: LoaderCost, settings: Settings, window_s: float, burst_batches: float = 0.0
+) -> tuple[int, float]:
+    """Return the batches that a timed pass needs, and how long they should take."""
+    period_s = max(1e-5, cost.gap_s + cost.predicted_wait_s(settings) / cost.batches)
+    workers = max(1, settings.num_workers)
+    wanted = workers * max(_ROUNDS, 2 * (settings.prefetch_factor or 0) + 1)
+    wanted = min(wanted, math.floor(_LONGEST_WINDOW * window_s / period_s))
+    least = workers * max(_MIN_ROUNDS, _BURSTS * burst_batches)
+    batches = math.ceil(max(window_s / period_s, wanted, least))
+    return batches, min(batches, cost.pass_batches) * period_s
