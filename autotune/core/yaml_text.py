@@ -221,7 +221,8 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_scalar(f"{_STANDARD_TAG}str", text, None if stays_text else '"')
 
     def represent_row(self, items: list[Any]) -> yaml.SequenceNode:
-        return self.represent_sequence(f"{_STANDARD_TAG}seq", items, flow_style=True)
+        is_flat = not any(isinstance(item, dict) for item in items)
+        return self.represent_sequence(f"{_STANDARD_TAG}seq", items, flow_style=is_flat)
 
     def represent_template(self, text: Template) -> yaml.ScalarNode:
         return self.represent_scalar(_ENV_TAG, text.only_name or str(text), '"')

@@ -72,7 +72,7 @@ def how_much_faster(record: Record) -> str | None:
     text = f"{found.ratio:.1f} times faster"
     if found.ratio < 1.5:
         text = f"{found.ratio - 1:.0%} faster"
-    if record.job.command and not record.measured.gain:  # its validation was not timed
+    if record.loader_location and not record.measured.gain:  # its validation was not timed
         text += " training"
     if record.changes is None:
         text += " than torch's defaults"

@@ -183,7 +183,7 @@ def _window(
 ) -> tuple[int, float]:
     """Return the batches that a timed pass needs, and how long they should take."""
     period_s = max(1e-5, cost.gap_s + cost.predicted_wait_s(settings) / cost.batches)
-    workers = max(1, settings.num_workers)
+    workers = max(1, min(settings.num_workers, math.ceil(cost.load_s / period_s)))  # that are busy
     wanted = workers * max(_ROUNDS, 2 * (settings.prefetch_factor or 0) + 1)
     wanted = min(wanted, math.floor(_LONGEST_WINDOW * window_s / period_s))
     least = workers * max(_MIN_ROUNDS, _BURSTS * burst_batches)
