@@ -73,7 +73,7 @@ def _unquoted(own: dict[str, JsonValue]) -> dict[str, JsonValue]:
     return {key: typed(value) if isinstance(value, str) else value for key, value in own.items()}
 
 
-class OtherLoader(Model):
+class LoaderEntry(Model):
     """A loader of a script's besides the training loader, and the settings that `run` gives it."""
 
     role: Role
@@ -109,7 +109,7 @@ class Config(WithVariables):
     # The script's own values of those.
     tuned_from: Annotated[dict[str, JsonValue], AfterValidator(_unquoted)] | None = None
     tuned_loader: StoredMark | None = None
-    other_loaders: list[OtherLoader] = Field(default_factory=list)
+    other_loaders: list[LoaderEntry] = Field(default_factory=list)
     measured: Measured = Field(default_factory=Measured)
     machine: Machine = Field(default_factory=Machine)
 
@@ -135,7 +135,7 @@ class Config(WithVariables):
             )
 
 
-def stated_settings(config: Config | OtherLoader) -> dict[str, Any]:
+def stated_settings(config: Config | LoaderEntry) -> dict[str, Any]:
     return {key: value for key, value in config.dataloader.items() if value is not None}
 
 

@@ -23,7 +23,7 @@ from autotune.stages.trials import Trials, Window
 from autotune.tune import estimates, threads
 from autotune.tune.epoch_time import RealRun, scaled, shares
 from autotune.tune.estimates import Estimate, Measurement
-from autotune.tune.loader_cost import Machine
+from autotune.tune.loader_cost import RankHost
 from autotune.wire.settings import Settings
 
 _MAX_MEASUREMENTS = 3
@@ -79,7 +79,7 @@ class _Check:
         """Return the fields of the record that say where the time goes."""
         setup, script = self._context.setup, self._rehearsal and self._rehearsal.script
         if script:
-            machine = Machine(setup.host.cpus / setup.job.ranks_per_node, lambda settings: 0.0)
+            machine = RankHost(setup.host.cpus / setup.job.ranks_per_node, lambda settings: 0.0)
             real_run = RealRun(machine, script.epochs, setup.job.steps_per_epoch)
             if epoch := scaled(script.times, script.loads, real_run, is_timed=False):
                 return {"time_shares": shares([epoch]), "figures": epoch_figures([epoch])}

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from autotune.core.record import TimeShares
-from autotune.tune.loader_cost import LoaderCost, Machine, usual_pass
+from autotune.tune.loader_cost import LoaderCost, RankHost, usual_pass
 from autotune.wire.applying import LoaderMark
 from autotune.wire.replies import Load
 from autotune.wire.times import LoaderTimes, ScriptTimes
@@ -19,7 +19,7 @@ _ASSUMED_BATCHES = 100_000  # of a stream with no known end, so its rate is the 
 
 @dataclass(frozen=True)
 class RealRun:
-    machine: Machine
+    machine: RankHost
     epochs: int
     steps_per_epoch: int | None = None  # as the user has stated
     stream_samples: int | None = None  # in an epoch of the tuned loader, if a trial met its end

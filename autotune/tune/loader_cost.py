@@ -21,7 +21,7 @@ _REPLAYED_BATCHES = 512
 
 
 @dataclass(frozen=True)
-class Machine:
+class RankHost:
     cpus: float  # for one rank
     start_s: Callable[[Settings], float]  # to create the workers, before they read
 
@@ -61,7 +61,7 @@ class LoaderCost:
         self,
         times: LoaderTimes,
         loads: Sequence[Load],
-        machine: Machine,
+        machine: RankHost,
         batches: float,
         passes: float,
         epochs: int,

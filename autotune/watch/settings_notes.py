@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from autotune.core.config import OtherLoader
+from autotune.core.config import LoaderEntry
 from autotune.core.finding import Cause, Finding, loader_words
 from autotune.core.run_plan import WatchPlan, is_for_speed_only
 from autotune.wire.applying import Why
@@ -131,7 +131,7 @@ def unrecognised(location: str) -> Finding:
     return _warning(message, remedy, location)
 
 
-def other_not_found(other: OtherLoader) -> str:
+def other_not_found(other: LoaderEntry) -> str:
     return (
         f"The settings for {loader_words(other.role, other.location)} were not applied: the run "
         "did not use it, or its line has changed. If so, run `dltune profile -- COMMAND` again."

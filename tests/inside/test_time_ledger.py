@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from autotune.inside.hooks import time_ledger
-from autotune.inside.hooks.time_ledger import Doing, Outcome, TimeLedger, UsualWork
+from autotune.inside.hooks.time_ledger import Doing, TimeLedger, UsualWork, WaitEnd
 
 
 @dataclass(eq=False)
@@ -40,8 +40,8 @@ class Job:
         names = "/".join(one.name for one in span.accounts)
         self.totals[f"{span.doing.name.lower()} {names}".strip()] += span.seconds
 
-    def wait(self, loader, seconds, outcome=Outcome.BATCH):
-        self.ledger.begin_wait(loader, is_start=outcome is Outcome.STARTED)
+    def wait(self, loader, seconds, outcome=WaitEnd.BATCH):
+        self.ledger.begin_wait(loader, is_start=outcome is WaitEnd.STARTED)
         self.now_s += seconds
         self.ledger.end_wait(loader, outcome)
 
@@ -55,15 +55,15 @@ class Job:
         self.ledger.add_step(SimpleNamespace(is_cuda=True, device="cuda:0"))
 
     def loop(self, loader, batches, wait_s, work_s, ends=True):
-        self.wait(loader, 0.0, Outcome.STARTED)
+        self.wait(loader, 0.0, WaitEnd.STARTED)
         for _ in range(batches):
             self.wait(loader, wait_s)
             self.work(work_s, loader.trains)
         if ends:
-            self.wait(loader, 0.0, Outcome.END)
+            self.wait(loader, 0.0, WaitEnd.END)
 
     def result(self):
-        self.wait(Loader("next"), 0.0, Outcome.STARTED)
+        self.wait(Loader("next"), 0.0, WaitEnd.STARTED)
         return {name: round(seconds, 6) for name, seconds in self.totals.items() if seconds}
 
 
@@ -102,7 +102,7 @@ def test_an_inner_loaders_wait_is_within_that_of_the_outer_one(job):
     job.work(1.0)
     job.wait(Loader("inner"), 4.0)
     job.work(1.0)
-    job.ledger.end_wait(outer, Outcome.BATCH)
+    job.ledger.end_wait(outer, WaitEnd.BATCH)
     job.work(3.0)
 
     assert job.result() == {"waiting outer": 2, "waiting outer/inner": 4, "working outer": 3}

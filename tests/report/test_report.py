@@ -16,8 +16,9 @@ from autotune.core.finding import Finding
 from autotune.core.job import Job
 from autotune.core.record import Hotspot, Measured, Record, StoredTrial, load_record
 from autotune.report.documents import html, markdown
+from autotune.report.gains import speed, time_saved
 from autotune.report.summary import print_summary
-from autotune.report.wording import bottleneck, speed, time_saved
+from autotune.report.wording import bottleneck
 
 HOSTILE = "<script>document.title='pwned'</script> [bold red]x[/] \x1b[2J ``` | *a* $x$"
 
@@ -31,7 +32,8 @@ def hostile():
 
 
 @pytest.mark.parametrize(
-    ("name", "verdict"), [("version-1.json", "Safe settings"), ("version-1.failed.json", "No safe")]
+    ("name", "verdict"),
+    [("version-1.json", "rehearsed"), ("version-1.failed.json", "No safe")],
 )
 @pytest.mark.parametrize("output", ["report.html", "report.md"])
 def test_a_saved_run_becomes_a_report_with_the_verdict_first(tmp_path, name, verdict, output):
@@ -148,4 +150,4 @@ def test_jupyter_shows_a_record_as_its_summary_wherever_it_came_from(monkeypatch
     shown = record._repr_mimebundle_()
 
     assert isinstance(record, autotune.Record) and record.to_json() == load_record(saved).to_json()
-    assert all("Safe settings found." in shown[kind] for kind in ("text/plain", "text/html"))
+    assert all("as far as rehearsed" in shown[kind] for kind in ("text/plain", "text/html"))

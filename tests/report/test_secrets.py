@@ -25,9 +25,10 @@ from autotune.core.secrets.records import masked, stored
 from autotune.core.yaml_text import Document
 from autotune.report.documents import html, markdown
 from autotune.report.exports import export
+from autotune.report.next_steps import next_steps
 from autotune.report.outputs import config_text, remember_variables, secret_findings
 from autotune.report.progress import ProgressDisplay
-from autotune.report.summary import next_steps, print_news
+from autotune.report.summary import print_news
 from autotune.stages.search.journal import new_study, resumed_study
 from autotune.tune.study import Trial
 from autotune.wire.frames import describe

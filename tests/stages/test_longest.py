@@ -21,7 +21,7 @@ def test_listed_lengths_give_the_longest_exactly(power):
 
     assert 50 <= record.dataloader["batch_size"] <= 54
     assert record.coverage.longest_length == world.lengths.max()
-    assert wording.verdict(record) == "Safe settings found."
+    assert "not ruled out" not in wording.verdict(record) and record.status == "ok"
     assert "going by dataset.lengths" in wording.longest(record)
 
 

@@ -16,7 +16,7 @@ from autotune.core.answers import TrialFailed
 from autotune.core.errors import UsageError
 from autotune.core.finding import Cause
 from autotune.core.units import GIB, MIB
-from autotune.report import wording
+from autotune.report import gains
 from autotune.stages.profile import profile
 from autotune.stages.search.probe import probe
 from autotune.stages.search.race import Race
@@ -58,8 +58,8 @@ def test_a_baseline_that_has_clearly_lost_is_predicted_and_said_to_be():
     assert all(trial.dataloader["num_workers"] for trial in record.trials)
     truth = OBJECTS.samples_per_s(Settings(32))
     assert record.measured.baseline_samples_per_s == pytest.approx(truth, 0.15)
-    assert "baseline's predicted" in wording.speed(record)
-    assert wording.time_saved(record).startswith("a predicted")
+    assert "baseline's predicted" in gains.speed(record)
+    assert gains.time_saved(record).startswith("a predicted")
 
 
 def test_storage_that_thrashes_gets_fewer_workers_than_were_predicted():
@@ -106,7 +106,7 @@ def test_replacing_unsafe_settings_of_the_users_says_what_that_costs():
 
     (note,) = (note for note in record.notes if "Your own settings" in note)
     assert "wrong-data" in note and "measured 8" in note and note.endswith("% slower.")
-    assert wording.time_saved(record) is None
+    assert gains.time_saved(record) is None
 
 
 def test_the_study_holds_every_trial_and_prunes_those_that_drop_out():

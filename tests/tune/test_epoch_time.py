@@ -6,11 +6,11 @@ import pytest
 from timed_script import BATCH, TRAINING, VALIDATION, Loader
 
 from autotune.tune.epoch_time import RealRun, scaled, shares
-from autotune.tune.loader_cost import Machine
+from autotune.tune.loader_cost import RankHost
 from autotune.wire.settings import Settings
 from autotune.wire.times import ScriptTimes, TimedPass
 
-RUN = RealRun(Machine(cpus=16, start_s=lambda settings: 0.01 * settings.num_workers), epochs=10**6)
+RUN = RealRun(RankHost(cpus=16, start_s=lambda settings: 0.01 * settings.num_workers), epochs=10**6)
 TRAIN, VAL = Loader(batches=1000, load_s=0.0, work_s=0.1), Loader(batches=50, load_s=0.2, work_s=0)
 
 

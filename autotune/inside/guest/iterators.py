@@ -11,7 +11,7 @@ from autotune.inside.guest.trainer import WatchedTrainer
 from autotune.inside.hooks.deliveries import COMPARED_ITERATIONS, DeliveryLog
 from autotune.inside.hooks.follower import follower
 from autotune.inside.hooks.ledger import LedgerRow
-from autotune.inside.hooks.time_ledger import Outcome
+from autotune.inside.hooks.time_ledger import WaitEnd
 from autotune.inside.hooks.tracer import Tracer
 from autotune.inside.hooks.workers import WorkerSet, await_death
 from autotune.inside.patching import around
@@ -53,9 +53,9 @@ class Wait:
             self._times.begin_wait(self._row, self._is_start)
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        outcome = Outcome.STARTED if self._is_start else Outcome.BATCH
+        outcome = WaitEnd.STARTED if self._is_start else WaitEnd.BATCH
         with _quietly:
-            self._times.end_wait(self._row, Outcome.END if error else outcome)
+            self._times.end_wait(self._row, WaitEnd.END if error else outcome)
 
 
 def resting_tracer(workers: WorkerSet, fetcher: Any) -> Tracer:

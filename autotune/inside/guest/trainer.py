@@ -14,7 +14,7 @@ from autotune.inside.hooks.follower import follower
 from autotune.inside.hooks.heartbeat import start_heartbeat
 from autotune.inside.hooks.ledger import LedgerRow, Step
 from autotune.inside.hooks.other_work import is_distributed
-from autotune.inside.hooks.time_ledger import Doing, Span
+from autotune.inside.hooks.time_ledger import Doing, TimeSpan
 from autotune.inside.hooks.workers import HeartbeatPool, WorkerSet, deaths, note
 from autotune.wire.heartbeat import NO_INDEX, HeartbeatFile, Phase
 from autotune.wire.real_run import TrainerFiles
@@ -43,7 +43,7 @@ class RunProgress:
             counters.epoch_batches, counters.batches_in_epoch = length or 0, 0
             self._has_advanced = False
 
-    def add_span(self, span: Span) -> None:
+    def add_span(self, span: TimeSpan) -> None:
         counters = self._counters
         counters.is_in_thread = follower.ledger.times.is_in_thread
         if self._is_setting_up:  # what came before the first epoch is no part of one

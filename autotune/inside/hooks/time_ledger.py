@@ -21,7 +21,7 @@ class Doing(Enum):
     OURS = auto()  # a rehearsal's own checks, which the real run does not have
 
 
-class Outcome(Enum):
+class WaitEnd(Enum):
     """How a wait has ended."""
 
     STARTED = auto()  # iter(loader) has returned
@@ -57,12 +57,12 @@ class Account(Protocol):
 
 
 @dataclass
-class Span:
+class TimeSpan:
     """``accounts`` has several where a dataset waits for a loader of its own, outermost first."""
 
     doing: Doing
     accounts: tuple[Any, ...] = ()
-    outcome: Outcome | None = None  # for the innermost
+    outcome: WaitEnd | None = None  # for the innermost
     may_outlast_batch: bool = False  # no next batch was asked for, so it may include saving
     seconds: float = 0.0
     cpu_s: float = 0.0
@@ -85,14 +85,14 @@ class TimeLedger:
     """Gives each span to ``on_span`` once its length is known. It never waits for the device."""
 
     def __init__(self) -> None:
-        self.on_span: Callable[[Span], None] = lambda span: None
+        self.on_span: Callable[[TimeSpan], None] = lambda span: None
         self.is_in_thread = False  # some loader is read beside the training loop
         self._clock: CudaClock | None = None
-        self._span: Span | None = None
+        self._span: TimeSpan | None = None
         self._cpu_s = 0.0
         self._waiting: list[Account] = []
         self._last_trained: Account | None = None
-        self._unsettled: deque[tuple[Span, Any]] = deque()
+        self._unsettled: deque[tuple[TimeSpan, Any]] = deque()
         self._lock = threading.RLock()
 
     def begin_wait(self, account: Account, is_start: bool = False) -> None:
@@ -103,20 +103,20 @@ class TimeLedger:
             if (span := self._span) and span.doing is Doing.WORKING:
                 span.may_outlast_batch |= is_start or span.accounts[0].trains != account.trains
             self._waiting.append(account)
-            self._switch(Span(Doing.WAITING, tuple(self._waiting)))
+            self._switch(TimeSpan(Doing.WAITING, tuple(self._waiting)))
 
-    def end_wait(self, account: Account, outcome: Outcome) -> None:
+    def end_wait(self, account: Account, outcome: WaitEnd) -> None:
         with self._lock:
             if self._span and self._span.accounts[-1:] == (account,):
                 self._span.outcome = outcome
             self._waiting.remove(account)
             if self._waiting:
-                self._switch(Span(Doing.WAITING, tuple(self._waiting)))
-            elif outcome is Outcome.BATCH:
+                self._switch(TimeSpan(Doing.WAITING, tuple(self._waiting)))
+            elif outcome is WaitEnd.BATCH:
                 self._last_trained = account if account.trains else None
-                self._switch(Span(Doing.WORKING, (account,)))
+                self._switch(TimeSpan(Doing.WORKING, (account,)))
             else:
-                self._switch(Span(Doing.OTHER))
+                self._switch(TimeSpan(Doing.OTHER))
 
     def add_step(self, loss: Any) -> None:
         """A loader that fetches ahead has ended before its last step. This makes no CUDA call."""
@@ -130,15 +130,15 @@ class TimeLedger:
     def leaving_out(self) -> Iterator[None]:
         with self._lock:
             span = self._span
-            self._switch(ours := Span(Doing.OURS))
+            self._switch(ours := TimeSpan(Doing.OURS))
         try:
             yield
         finally:
             with self._lock:
                 if span and self._span is ours:
-                    self._switch(Span(span.doing, span.accounts))
+                    self._switch(TimeSpan(span.doing, span.accounts))
 
-    def _switch(self, new: Span) -> None:
+    def _switch(self, new: TimeSpan) -> None:
         new.began = time.perf_counter(), self._clock and self._clock.mark()
         cpu_s, before_s = time.process_time(), self._cpu_s
         old, self._span, self._cpu_s = self._span, new, cpu_s
@@ -160,16 +160,16 @@ class TimeLedger:
             self._unsettled.popleft()
             self._book(span)
 
-    def _book(self, span: Span) -> None:
+    def _book(self, span: TimeSpan) -> None:
         beyond_s = 0.0
         if span.doing is Doing.WORKING:
             usual = span.accounts[0].usual_work
             if span.may_outlast_batch and usual.seconds is not None:
                 beyond_s = max(0.0, span.seconds - usual.seconds)
             usual.add(span.seconds - beyond_s)
-        elif span.outcome is Outcome.BATCH:
+        elif span.outcome is WaitEnd.BATCH:
             span.accounts[-1].usual_work.end_batch()
         span.seconds -= beyond_s
         self.on_span(span)
         if beyond_s:
-            self.on_span(Span(Doing.OTHER, seconds=beyond_s))
+            self.on_span(TimeSpan(Doing.OTHER, seconds=beyond_s))

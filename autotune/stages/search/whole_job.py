@@ -19,7 +19,7 @@ from autotune.stages.rehearsal.rehearse import Rehearsal
 from autotune.stages.rehearsal.result import RehearsalResult
 from autotune.stages.search.own_loop import Difference, JobSettings, OwnLoop
 from autotune.tune.epoch_time import EpochTime, RealRun, scaled
-from autotune.tune.loader_cost import Machine
+from autotune.tune.loader_cost import RankHost
 from autotune.tune.other_loaders import OtherSpace, Room, as_wishes
 from autotune.tune.space import HEADROOM
 from autotune.wire.applying import LoaderMark
@@ -82,7 +82,7 @@ class WholeJob:
 
     def _run(self, result: RehearsalResult) -> RealRun:
         model, job = self._race.space.model, self._context.setup.job
-        machine = Machine(model.cpus, lambda one: model.start_s(one) - model.samples.first_read_s)
+        machine = RankHost(model.cpus, lambda one: model.start_s(one) - model.samples.first_read_s)
         epochs = result.script.epochs if result.script else job.epochs
         return RealRun(machine, epochs, job.steps_per_epoch, self._race.trials.seen_epoch_samples)
 

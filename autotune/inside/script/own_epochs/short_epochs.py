@@ -25,7 +25,7 @@ from autotune.inside.hooks.settings import (
     length_of,
     only_groups_indices,
 )
-from autotune.inside.hooks.time_ledger import Outcome
+from autotune.inside.hooks.time_ledger import WaitEnd
 from autotune.inside.hooks.workers import HeartbeatPool, deaths
 from autotune.inside.link import Link
 from autotune.inside.loader.base import END
@@ -195,11 +195,11 @@ class ShortEpochs(ScriptPolicy):
 
     @contextlib.contextmanager
     def _waiting(self, timed: PassLog, is_start: bool = False) -> Iterator[None]:
-        times, outcome = follower.ledger.times, Outcome.END
+        times, outcome = follower.ledger.times, WaitEnd.END
         times.begin_wait(timed, is_start)
         try:
             yield
-            outcome = Outcome.STARTED if is_start else Outcome.BATCH
+            outcome = WaitEnd.STARTED if is_start else WaitEnd.BATCH
         finally:
             times.end_wait(timed, outcome)
 

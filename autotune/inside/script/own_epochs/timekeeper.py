@@ -12,7 +12,7 @@ from autotune.inside import batches
 from autotune.inside.hooks.follower import follower
 from autotune.inside.hooks.ledger import LedgerRow, LoaderState
 from autotune.inside.hooks.settings import TorchLoader, current_settings
-from autotune.inside.hooks.time_ledger import Doing, Outcome, Span, UsualWork
+from autotune.inside.hooks.time_ledger import Doing, TimeSpan, UsualWork, WaitEnd
 from autotune.wire.times import LoaderTimes, Role, ScriptTimes, TimedPass
 
 _MAX_BATCHES, _KEPT_PASSES = 4096, 3
@@ -141,7 +141,7 @@ class Timekeeper:
         if one.delivered == 1:
             one.loader.update(batch_bytes=batches.size_bytes(batch), batch_samples=samples)
 
-    def _add(self, span: Span) -> None:
+    def _add(self, span: TimeSpan) -> None:
         if span.doing is Doing.OURS:
             return
         if span.doing is Doing.OTHER:
@@ -156,7 +156,7 @@ class Timekeeper:
         if span.outcome:
             self._end_wait(span.accounts[-1], span.outcome)
 
-    def _add_wait(self, one: PassLog, span: Span) -> None:
+    def _add_wait(self, one: PassLog, span: TimeSpan) -> None:
         if one.left_at:
             one.loader.gap_cpu_s += self._cpu_s - one.left_at[1]
             if len(one.gaps_s) < _MAX_BATCHES:
@@ -165,11 +165,11 @@ class Timekeeper:
         one.waited_s += span.seconds
         one.loader.wait_cpu_s += span.cpu_s
 
-    def _end_wait(self, one: PassLog, outcome: Outcome) -> None:
+    def _end_wait(self, one: PassLog, outcome: WaitEnd) -> None:
         if not one.loader.row.number:
             self._epoch = max(self._epoch, one.epoch)
-        one.has_ended |= outcome is Outcome.END
-        if outcome is not Outcome.BATCH:
+        one.has_ended |= outcome is WaitEnd.END
+        if outcome is not WaitEnd.BATCH:
             return
         if len(one.waits_s) < _MAX_BATCHES:
             one.waits_s.append(one.waited_s)
