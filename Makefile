@@ -69,6 +69,7 @@ $(VENV)-bench/.ready: $(VENV)/.demo
 bench: $(VENV)-bench/.ready install
 	$(VENV)-bench/bin/python benchmarks/compare.py $(BENCH_OPTIONS)
 	$(VENV)-bench/bin/python benchmarks/at_full_size.py $(FULL_SIZE_OPTIONS)
+	$(BIN)/python benchmarks/on_whole_jobs.py
 	$(VENV)-bench/bin/python benchmarks/overheads.py
 	$(VENV)-bench/bin/python benchmarks/watching.py --peer
 	$(BIN)/python benchmarks/guarded_reads.py

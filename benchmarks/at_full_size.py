@@ -1,9 +1,9 @@
 """dltune on workloads with the proportions of real training, judged by a steady plain loop.
 
-    python benchmarks/at_full_size.py [WORKLOAD...] [--seconds 40] [--peer] [--neighbour]
+    python benchmarks/at_full_size.py [WORKLOAD...] [--seconds 40] [--peer] [--neighbour [N]]
 
 Run it on a quiet machine. --peer adds train-doctor, which takes up to half an hour a workload.
---neighbour tunes each again beside a program that takes a core half of the time.
+--neighbour tunes each again, N times, beside a program that takes a core half of the time.
 """
 
 import argparse
@@ -98,7 +98,7 @@ def compare(work, args):
     holds = low <= rate <= high
     cells = [shown(record["dataloader"]), f"{share:.2f}", f"{time_s:.0f} s", error]
     print(f"| {work.name} | dltune | {' | '.join(cells)} | {'holds' if holds else 'misses'} |")
-    if args.neighbour:
+    for _ in range(args.neighbour):
         with neighbour():
             beside, beside_s = tune(work)
         warns = any(finding["code"] == "noisy" for finding in beside["findings"])
@@ -118,7 +118,7 @@ def main():
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--seconds", type=float, default=40, help="of each turn with the judge")
     parser.add_argument("--peer", action="store_true")
-    parser.add_argument("--neighbour", action="store_true")
+    parser.add_argument("--neighbour", type=int, nargs="?", const=1, default=0, metavar="TIMES")
     args = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     print(
