@@ -1,5 +1,6 @@
 """The real Runner: it sends each request to a suitable process, and starts as few as it can."""
 
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -22,6 +23,7 @@ from autotune.launch import blame
 from autotune.launch.cluster.nodes import Cluster
 from autotune.launch.launchers import ScriptFailed, ScriptStopped, require_applied
 from autotune.launch.node import Node
+from autotune.monitor.neighbours import CpuWatch
 from autotune.monitor.nvml import GpuReader, IdleWatch
 from autotune.monitor.stalls import is_bystander
 from autotune.wire import requests
@@ -35,6 +37,7 @@ from autotune.wire.requests import ReplyT, Request
 from autotune.wire.script_epochs import RunScript
 from autotune.wire.settings import Settings
 
+_QUIET_S = 0.2
 _RELAUNCHES = 4  # of a script that ends sooner than it did before
 _FEWEST_STEPS = 3  # from which a script's step can be timed
 _NATIVE_TRAFFIC = "what native code and other programs send: this system cannot hold it back"
@@ -151,6 +154,16 @@ class ProcessRunner:
         self._node.end_session()
         self._is_live = self._is_used = self._has_read = False
         self._stepped_size = None
+
+    def wait_for_quiet(self, max_s: float) -> bool:
+        deadline = time.monotonic() + max_s
+        while time.monotonic() < deadline:
+            cpus = CpuWatch(os.getpid())
+            time.sleep(_QUIET_S)
+            self._on_poll(False)
+            if not cpus.are_others_busy():
+                return True
+        return False
 
     def pose_as_worker(self) -> None:
         self._poses_as_worker = True

@@ -40,6 +40,12 @@ class CpuWatch:
 
     def is_disturbed(self) -> bool:
         """Whether others have been busy, while CPUs were scarce."""
+        return self._others_take(_CROWDED_SHARE)
+
+    def are_others_busy(self) -> bool:
+        return self._others_take(0.0)
+
+    def _others_take(self, crowded_share: float) -> bool:
         before, after = self._before, read_cpu_times(self._root_pid)
         elapsed_s, cpus = after.at_s - before.at_s, len(after.idle_s)
         # gVisor counts nothing. Nor can ended workers be told from others everywhere.
@@ -47,5 +53,5 @@ class CpuWatch:
             return False
         busy_cpus = cpus - (sum(after.idle_s) - sum(before.idle_s)) / elapsed_s
         others_cpus = busy_cpus - (after.own_s - before.own_s) / elapsed_s
-        is_crowded = busy_cpus >= _CROWDED_SHARE * cpus
+        is_crowded = busy_cpus >= crowded_share * cpus
         return is_crowded and others_cpus >= max(_MIN_CPUS, _MIN_SHARE * cpus)

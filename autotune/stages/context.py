@@ -18,6 +18,7 @@ from autotune.findings.odd_samples import OddLabels
 from autotune.monitor.stalls import AwakeClock
 from autotune.stages import pace
 from autotune.stages.pace import Pace
+from autotune.stages.retakes import Retakes
 from autotune.tune.estimates import Measurement
 from autotune.wire.requests import ReplyT, Request
 from autotune.wire.settings import Settings
@@ -115,6 +116,9 @@ class Runner(Protocol):
     def stop(self) -> None:
         """End the current processes, if there are any."""
 
+    def wait_for_quiet(self, max_s: float) -> bool:
+        """Wait until other programs leave the CPUs alone, and say whether they have."""
+
     def pose_as_worker(self) -> None:
         """From now on, make reads without workers look to the dataset as if in a worker."""
 
@@ -164,6 +168,13 @@ class Context:
     odd_labels: OddLabels = field(default_factory=OddLabels)
     pace: Pace = field(default_factory=lambda: pace.PACE)  # read late: tests replace it
     cpus: CpuLog = field(default_factory=CpuLog)
+    retakes: Retakes = field(default_factory=Retakes)
+
+    def may_retake(self, duration_s: float) -> bool:
+        """Say whether to repeat a disturbed measurement, after waiting for a quiet moment."""
+        self.log.doing("other programs take the CPUs: waiting, to measure again")
+        times_s = duration_s, self.budget.left_s, self.pace.quiet_wait_s
+        return self.retakes.is_worth_it(*times_s, self.runner.wait_for_quiet)
 
     def started(self) -> Context:
         self.log.doing("importing torch, and building the dataset and model")

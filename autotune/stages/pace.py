@@ -40,6 +40,7 @@ class Pace:
     non_finite_s: float = 20.0  # stepping on samples one by one, to name the one behind a NaN
     failed_sample_s: float = 1.0  # reading a failed sample again without workers
     failed_epoch_s: float = 20.0  # the same, where the sample is not known
+    quiet_wait_s: float = 10.0  # for other programs to leave the CPUs, before measuring again
     failed_kernel_s: float = 60.0  # stepping on samples one by one, after a CUDA error
 
 

@@ -13,7 +13,6 @@ from autotune.wire.replies import Timing
 from autotune.wire.requests import Measure, ReplyT, Request, RunEpoch, TimedBatches
 from autotune.wire.settings import Settings
 
-_RETAKES = 2  # in a whole command: a neighbour that stays cannot be waited out
 _MAX_LOADS = 256
 
 
@@ -36,7 +35,6 @@ class Trials:
     def __init__(self, context: Context, position: int = 0, warm_whole: bool = False) -> None:
         self._context, self._position, self._warm_whole = context, position, warm_whole
         self.seen_epoch_samples: int | None = None  # once an epoch of unknown length has ended
-        self._retakes_left = _RETAKES
 
     def measure(
         self,
@@ -50,7 +48,9 @@ class Trials:
         log, budget = self._context.log, self._context.budget
         log.doing(str(settings))
         started_s, per_rank = budget.elapsed_s, prune_below / self._context.setup.job.ranks
+        taken: list[Measurement] = []
         while True:
+            began_s = budget.elapsed_s
             how = (self._warm_whole, from_cold, self.keeps_workers(settings))
             request = Measure(settings, self._position, *window, per_rank, *how)
             request = replace(request, burst_batches=burst_batches)
@@ -59,10 +59,17 @@ class Trials:
             except TrialFailed as failed:
                 log.add_trial(settings, failed.cause, None, budget.elapsed_s - started_s)
                 raise
-            if not (measurement.is_disturbed and self._retakes_left):
-                return replace(measurement, duration_s=budget.elapsed_s - started_s)
-            self._retakes_left -= 1
-            log.doing(f"{settings}, again: other programs took the CPUs")
+            taken.append(measurement)
+            if not measurement.is_disturbed:
+                self._context.retakes.was_quiet()
+                break
+            # Settings that are far slower than the best have lost, neighbour or not.
+            has_lost = measurement.samples_per_s < prune_below / 2
+            if has_lost or taken[1:] or not self._context.may_retake(budget.elapsed_s - began_s):
+                break
+            log.doing(f"{settings}, again")
+        best = max(taken, key=lambda one: (not one.is_disturbed, one.samples_per_s))
+        return replace(best, duration_s=budget.elapsed_s - started_s)
 
     def keeps_workers(self, settings: Settings) -> bool:
         """Whether a rerun that follows at once needs no new workers. Spawning takes seconds."""

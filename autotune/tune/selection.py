@@ -183,6 +183,6 @@ class Standings:
 
     def is_saturated(self, settings: Settings) -> bool:
         """Whether these workers, when busy, take all of the CPUs or all that storage gives."""
-        model, workers = self.space.model, settings.num_workers
+        model, workers = self.space.model, max(1, settings.num_workers)
         cpu_load = workers * model.samples.cpu_s / model.samples.wall_s / model.cpus
         return cpu_load >= _SATURATED or model.slowdown(workers) >= SATURATED_STORAGE

@@ -26,6 +26,7 @@ _MAX_RUNS = 3
 _SURE_AFTER_S, _SURE_ERROR = 1.8, 0.03
 _WORTHWHILE_SAVING = 0.8  # of the workers
 _STARVED_SHARE, _MIN_FED_SHARE, _FEEDING_MARGIN = 0.05, 0.25, 1.1
+_WAITING_SHARE = 0.1  # without workers, where a trial with them takes a new launch
 
 # Zero stands for None. Optuna refuses distributions that change, so these are the widest.
 PARAMETERS: dict[str, BaseDistribution] = {
@@ -115,7 +116,8 @@ def _promising(standings: Standings) -> dict[Settings, float]:
 def _more_workers(standings: Standings, winner: Settings) -> Iterator[Settings]:
     """Yield more workers, whatever was predicted, while the model waits and CPUs are idle."""
     starved_share = min(one.starved_share for one in standings.runs[winner])
-    if not winner.num_workers or starved_share < _STARVED_SHARE or standings.is_saturated(winner):
+    least_share = _STARVED_SHARE if winner.num_workers else _WAITING_SHARE
+    if starved_share < least_share or standings.is_saturated(winner):
         return
     more = [
         settings
@@ -123,7 +125,12 @@ def _more_workers(standings: Standings, winner: Settings) -> Iterator[Settings]:
         if settings.num_workers > winner.num_workers
         and (settings.batch_size, settings.pin_memory) == (winner.batch_size, winner.pin_memory)
     ]
-    if more and not any(settings in standings.runs for settings in more):
+    runs = [one for settings in more for one in standings.runs.get(settings, ())]
+    # A disturbed trial does not show that more workers are no faster.
+    is_answered = len(runs) >= 2 or not all(one.is_disturbed for one in runs)
+    if (
+        more := [settings for settings in more if settings not in standings.runs]
+    ) and not is_answered:
         wanted = _FEEDING_MARGIN * winner.num_workers / max(_MIN_FED_SHARE, 1 - starved_share)
         yield min(more, key=lambda s: (abs(s.num_workers - wanted), -standings.beliefs[s].mean))
 

@@ -133,7 +133,14 @@ class FakeRunner:
 
     @property
     def _is_crowded(self):
-        return self.world.crowded_s[0] <= self.now_s < self.world.crowded_s[1]
+        start_s, end_s = self.world.crowded_s
+        return start_s <= self.now_s % self.world.crowded_every_s < end_s
+
+    def wait_for_quiet(self, max_s):
+        deadline = self.now_s + max_s
+        while self._is_crowded and self.now_s < deadline:
+            self._spend(0.2)
+        return not self._is_crowded
 
     def _slowness(self):
         drift = self.world.drift * math.sin(self.now_s / 10 + self.world.seed)

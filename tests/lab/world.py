@@ -81,6 +81,7 @@ class World:
     shm_bytes: int | None = None
     host_share: float = 1.0  # of a step, for which the host is busy
     crowded_s: tuple[float, float] = (0, 0)  # when another program halves the machine's speed
+    crowded_every_s: float = math.inf
     # Where lengths vary: a function of a generator and a count. Capacity is then for a length of 1.
     draw_lengths: Callable | None = None
     length_power: int = 1  # of the device's memory

@@ -87,6 +87,20 @@ def test_a_neighbour_is_waited_out_or_named(crowded_s):
         assert share(world, record) >= 0.97 and not record.findings
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_neighbour_that_comes_and_goes_does_not_cost_speed(seed):
+    begins_s = 0.75 * (seed % 4)
+    world = World(seed, wait_s=0.008, crowded_s=(begins_s, begins_s + 3), crowded_every_s=6)
+
+    assert share(world, tune(world)) >= 0.95
+
+
+def test_workers_are_tried_while_the_model_waits_whatever_is_predicted():
+    record = tune(World(cpu_s=0.00001, launch_s=0.0005, step_s_per_sample=0.0))
+
+    assert record.dataloader["num_workers"] or "not tried" not in record.reasons["num_workers"]
+
+
 @pytest.mark.parametrize(("shm_bytes", "is_limited"), [(64 * MIB, True), (8 * GIB, False)])
 def test_a_small_dev_shm_that_costs_speed_is_named_with_the_size_to_ask_for(shm_bytes, is_limited):
     world = World(shm_bytes=shm_bytes, sample_bytes=600_000)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from autotune.core.answers import TrialFailed
+from autotune.core.answers import Answer, TrialFailed
 from autotune.core.errors import UsageError, is_missing_engine
 from autotune.core.job import Job
 from autotune.stages.context import Context, Runner
@@ -18,7 +18,6 @@ _SAMPLE_TIMING_S = 0.5
 _CACHE_SPEEDUP, _WARM_WHOLE_S = 2.0, 3.0
 _STEP_TIMING_S = 0.2
 _SHARE_OF_TIME_LEFT = 0.3
-_RETAKES = 2
 _SMALL_BATCH = 8
 _COMPILED_SIZES = 2
 
@@ -155,7 +154,6 @@ class StepTimer:
         self.costs: list[StepCost] = []
         self.host_bytes: dict[int, float] = {}
         self._eager = job.compile and len(sizes) > 1  # each size would compile anew
-        self._retakes_left = _RETAKES
 
     def run(self) -> list[int]:
         """Return the sizes that are safe."""
@@ -235,14 +233,23 @@ class StepTimer:
             return failed
         return None
 
+    def _run_undisturbed(self, request: TimeStep) -> Answer[StepCost]:
+        """All predictions rest on this. If it stays disturbed, take the fastest of several."""
+        answers = [self._runner.run(request)]
+        while answers[-1].is_disturbed:
+            if not self._context.may_retake(request.min_s + 4 * answers[-1].reply.step_s):
+                return min(answers, key=lambda one: one.reply.step_s)
+            answers.append(self._runner.run(request))
+        self._context.retakes.was_quiet()
+        return answers[-1]
+
     def _time(self, size: int | None) -> StepCost:
         self._context.log.doing(f"timing the step{f' at batch {size}' if size else ''}")
         length = self._setup.workload.length
         fitting = min(size, length) if size and length else size
         request = TimeStep(fitting, _STEP_TIMING_S, self._eager)
         try:
-            while (answer := self._runner.run(request)).is_disturbed and self._retakes_left:
-                self._retakes_left -= 1
+            answer = self._run_undisturbed(request)
         except TrialFailed as failed:
             if failed.cause.code != "model-error" or self.costs:
                 raise
