@@ -63,8 +63,8 @@ def test_the_validation_loader_is_tuned_applied_checked_and_exported(tmp_path):
     ("kind", "most_workers", "reason"),
     [
         slow_row("names", 0, "reading changes `dataset.names`"),
-        faults_row("asks", 0, "differ with and without workers", weight=2),
-        faults_row("unsplit", 1, "never asks how many workers", weight=2),
+        faults_row("asks", 0, "differ with and without workers", weight=3),
+        faults_row("unsplit", 1, "never asks how many workers", weight=3),
     ],
 )
 def test_a_gain_that_could_change_the_data_is_offered_and_not_applied(
@@ -82,10 +82,10 @@ def test_a_gain_that_could_change_the_data_is_offered_and_not_applied(
 @pytest.mark.parametrize(
     ("kind", "role", "sums"),
     [
-        faults_row("split", "validation", [SUM] * 2, weight=2),
-        faults_row("second", "training", [SUM] * 2, weight=2),
-        faults_row("inner", "inner", [2 * SUM] * 2, weight=2),
-        faults_row("changes", "validation", [SUM, 2 * SUM], weight=3),
+        faults_row("split", "validation", [SUM] * 2, weight=3),
+        faults_row("second", "training", [SUM] * 2, weight=3),
+        faults_row("inner", "inner", [2 * SUM] * 2, weight=3),
+        faults_row("changes", "validation", [SUM, 2 * SUM], weight=5),
     ],
 )
 def test_each_kind_of_loader_gains_and_delivers_what_it_did(tmp_path, kind, role, sums):
@@ -109,7 +109,7 @@ def write_config(folder, kind, **settings):
     return config
 
 
-@pytest.mark.faults(weight=3)
+@pytest.mark.faults(weight=5)
 def test_run_renews_the_validation_workers_that_it_made_persistent(tmp_path):
     config = write_config(tmp_path, "changes_late", num_workers=8, persistent_workers=True)
     (tmp_path / "dltune.yaml").write_text(yaml.safe_dump(config))
@@ -120,7 +120,7 @@ def test_run_renews_the_validation_workers_that_it_made_persistent(tmp_path):
     assert epochs[-1]["workers"] == 8
 
 
-@pytest.mark.faults(weight=3)
+@pytest.mark.faults(weight=5)
 def test_check_doubts_settings_that_would_repeat_a_stream(tmp_path):
     config = write_config(tmp_path, "unsplit", num_workers=3)
     config["other_loaders"][0]["tuned_loader"]["dataset"] = "Unsplit"

@@ -72,7 +72,8 @@ def _time_shares(race: Race, settings: Settings) -> TimeShares | None:
 
 def notes_on(race: Race, pick: Settings, workload: Workload) -> Iterator[str]:
     yield from _price_of_safety(race, pick)
-    yield from _price_of_proof(race, pick)
+    if not (workload.script and workload.script.has_inner_loader):  # that one gets the workers
+        yield from _price_of_proof(race, pick)
     yield from _unproved_changes(race, pick)
     yield from _price_of_order(race, pick)
     if _chose_batch_size(race, workload, pick):

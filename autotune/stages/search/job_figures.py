@@ -140,7 +140,8 @@ def _withheld(verdict: Verdict, space: OtherSpace, given: Settings) -> Iterator[
     offer = f"Not applied: for {name}, {replace(wanted, batch_size=None)} is predicted to make "
     offer += f"the job {gain:.1f} times as fast, but"
     if doubt := space.doubt_about(wanted):
-        yield f"{offer} {doubt.reason}. If you know that the data stays the same, set it there."
+        advice = "If you know that the data stays the same, set it there."
+        yield f"{offer} {doubt.reason}. {doubt.cause.what if doubt.cause else advice}"
     elif space.max_workers < wanted.num_workers or not verdict.room.holds(space.needs(wanted)):
         yield f"{offer} would not fit in memory beside the training loader."
 

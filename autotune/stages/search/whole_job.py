@@ -238,7 +238,7 @@ class WholeJob:
         at_fault = cause.other_loader and cause.other_loader.location
         spaces = [(self._spaces[mark], settings) for mark, settings in failed.others]
         named = [one for one in spaces if one[0].times.location == at_fault]
-        reason = f"a rehearsal with them found {cause.code}: {cause.what.rstrip('.')}"
+        reason = f"that failed a rehearsal with {cause.code}"
         for space, settings in named or spaces:
             keep = Keep.WORKER_COUNT
             if settings.persistent_workers > space.times.own.persistent_workers:
@@ -246,7 +246,7 @@ class WholeJob:
             if cause.code in RESOURCES and settings.num_workers > 1:
                 space = replace(space, max_workers=settings.num_workers // 2)
             else:
-                space = replace(space, doubts=(Doubt(keep, reason), *space.doubts))
+                space = replace(space, doubts=(Doubt(keep, reason, cause), *space.doubts))
             self._spaces[space.times.mark] = space
 
 
