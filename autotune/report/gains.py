@@ -92,6 +92,8 @@ def speed(record: Record) -> str | None:
     text = f"about {format_rate(rate)} samples/s ({_TOO_BUSY})"
     if (spread := _relative_spread(measured.interval)) <= _WIDEST_SPREAD:
         text = f"{format_rate(rate)} ± {format_rate(rate * spread)} samples/s"
+    if record.other_loaders:
+        text += " in training"
     if is_unchanged(record):
         had_rivals = any(t.samples_per_s and t.dataloader != record.baseline for t in record.trials)
         outcome = "nothing was clearly faster" if had_rivals else "nothing else was timed"
@@ -173,11 +175,13 @@ def changes(record: Record) -> list[tuple[str, ...]]:
     own = record.changes if record.changes is not None else list(_from_defaults(record))
     own = [*own, *_variables(record, {one.setting for one in own})]
     loaders = [("training", own), *((one.role, one.changes) for one in record.other_loaders or ())]
-    return [
-        ("" if place else LOADERS[role], _change(one), _words(one))
-        for role, its_changes in loaders
-        for place, one in enumerate(its_changes)
-    ]
+    rows: list[tuple[str, ...]] = []
+    for role, its_changes in loaders:
+        places = ["", *map(_words, its_changes)]
+        for number, one in enumerate(its_changes):
+            words = "" if places[number + 1] == places[number] else places[number + 1]
+            rows.append(("" if number else LOADERS[role], _change(one), words))
+    return rows
 
 
 def _from_defaults(record: Record) -> Iterator[Change]:
@@ -204,4 +208,4 @@ def _change(one: Change) -> str:
 def _words(one: Change) -> str:
     """The setting and its value stand beside it already."""
     words = (one.words or "").removeprefix(f"{one.setting}={one.after!r}").lstrip(", ")
-    return words.replace(f"{Path.cwd()}{os.sep}", "")
+    return words.removeprefix("in the loader at ").replace(f"{Path.cwd()}{os.sep}", "")

@@ -43,7 +43,7 @@ def test_it_gives_the_gain_the_changes_the_time_and_the_command(whole_job):
     patterns = [
         r"\d\.\d times faster, and safe as far as rehearsed \(",
         r"training loader +num_workers +1 -> \d",
-        r"validation loader +num_workers +0 -> \d+ +in the loader at train.py:2",
+        r"validation loader +num_workers +0 -> \d+ +train.py:2",
         r"step +waits for training data +validation +waits for its data",
         r"before( +\d+%){4}",
         r"after( +\d+%){4}",
