@@ -46,6 +46,7 @@ FAULTS = [
     case("iter_each_step", "loader-restarts", severity="warning", line="# culprit"),
     case("silent_clip", "non-finite", loader=WIDE, known={"index": 1234, "epoch": 1}),
     case("no_set_epoch", "repeated-order", severity="warning", says=("set_epoch",)),
+    Row("cases/labels_kept.py 2.2", ("growth",), says=("`seen`",), prefix=FEW_DESCRIPTORS),  # slow steps
     case("labels_kept", "growth", says=("clone", "`seen`"), line="# culprit", prefix=FEW_DESCRIPTORS, quick=True),
     case("wds_with_epoch", "wrong-data", says=("with_epoch", "640")),
     case("save_missing_folder", "script-error", known={"epoch": 10}, line="# culprit"),

@@ -8,6 +8,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
+from itertools import pairwise
 from pathlib import Path
 from types import CodeType
 
@@ -27,6 +28,7 @@ from autotune.wire.times import ScriptTimes
 _NAME = re.compile(r"(cur(rent)?_|i_?)?epoch(_?(i|id|idx|index|num|number))?")
 WARMING_STEPS = 2
 _MIN_EPOCHS, _OVERRUN = 3, 2.0  # allow up to twice the time, to finish three epochs
+_EPOCHS_TO_JUDGE, _OVERRUN_TO_JUDGE = 6, 4.0  # a loop that keeps more batches after each epoch
 _FIRST_READINGS, _LATER_READINGS = 8, 12
 _SPARE_DISK_BYTES = 256 * MIB
 
@@ -80,6 +82,11 @@ def _disk_for_writes(scratch: Path) -> tuple[Path, int]:
         return scratch, _SPARE_DISK_BYTES
     plan = read_plan(os.environ[PLAN_VARIABLE])
     return Path(plan.layer), plan.spared_bytes
+
+
+def _keeps_ever_more(row: LedgerRow) -> bool:
+    kept = [one.batches for one in row.use.kept_by_epoch]
+    return len(kept) > 1 and all(before < after for before, after in pairwise(kept))
 
 
 class ScriptProgress:
@@ -137,6 +144,8 @@ class ScriptProgress:
             if self.reports and self.steps and self._counter.epoch - 1 > self._epochs_ended:
                 self._end_epoch(self._counter.epoch - 1)
         max_s = self._plan.max_s * (1 if self._epochs_ended >= _MIN_EPOCHS else _OVERRUN)
+        if self._epochs_ended < _EPOCHS_TO_JUDGE and any(map(_keeps_ever_more, self._rows)):
+            max_s = self._plan.max_s * _OVERRUN_TO_JUDGE
         is_late = time.perf_counter() - self.started > max_s
         return self.reports and (self.has_run_its_course or self._lacks_disk or is_late)
 
