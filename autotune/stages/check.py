@@ -79,8 +79,8 @@ class _Check:
         """Return the fields of the record that say where the time goes."""
         setup, script = self._context.setup, self._rehearsal and self._rehearsal.script
         if script:
-            machine = RankHost(setup.host.cpus / setup.job.ranks_per_node, lambda settings: 0.0)
-            real_run = RealRun(machine, script.epochs, setup.job.steps_per_epoch)
+            host = RankHost(setup.host.cpus / setup.job.ranks_per_node, lambda settings: 0.0)
+            real_run = RealRun(host, script.epochs, setup.job.steps_per_epoch)
             if epoch := scaled(script.times, script.loads, real_run, is_timed=False):
                 return {"time_shares": shares([epoch]), "figures": epoch_figures([epoch])}
         if not self._measurements:

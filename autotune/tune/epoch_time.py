@@ -19,7 +19,7 @@ _ASSUMED_BATCHES = 100_000  # of a stream with no known end, so its rate is the 
 
 @dataclass(frozen=True)
 class RealRun:
-    machine: RankHost
+    host: RankHost
     epochs: int
     steps_per_epoch: int | None = None  # as the user has stated
     stream_samples: int | None = None  # in an epoch of the tuned loader, if a trial met its end
@@ -93,9 +93,7 @@ def scaled(
         if one is tuned and (run.steps_per_epoch or 0) >= count:
             passes = max(1.0, passes)
         if count:
-            costs.append(
-                LoaderCost(one, own_loads, run.machine, count, passes, run.epochs, is_timed)
-            )
+            costs.append(LoaderCost(one, own_loads, run.host, count, passes, run.epochs, is_timed))
     return EpochTime(tuple(costs), times.other_s, has_length=bool(batches))
 
 

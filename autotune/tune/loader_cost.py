@@ -61,14 +61,14 @@ class LoaderCost:
         self,
         times: LoaderTimes,
         loads: Sequence[Load],
-        machine: RankHost,
+        host: RankHost,
         batches: float,
         passes: float,
         epochs: int,
         is_timed: bool,
     ) -> None:
         self.times, self.batches, self.passes = times, batches, passes
-        self._machine, self._passes_in_run = machine, max(1.0, passes * epochs)
+        self._host, self._passes_in_run = host, max(1.0, passes * epochs)
         first, settings, self._usual = times.passes[0], times.settings, usual_pass(times)
         self._steady = steady = steady_batches(self._usual, settings, self._usual is first)
         self.work_s = batches * _mean(self._usual.works_s, steady)
@@ -80,7 +80,7 @@ class LoaderCost:
         else:  # its reads are not traced, but its first batch was awaited whole
             self.load_s, self.load_cpu_s = min(one.waits_s[0] for one in times.passes), 0.0
         self.load_cpu_s = min(self.load_cpu_s, self.load_s)
-        self._open_s = max(0.0, first.waits_s[0] - self.load_s - machine.start_s(settings))
+        self._open_s = max(0.0, first.waits_s[0] - self.load_s - host.start_s(settings))
         self.is_predicted = bool(settings.num_workers) and not is_timed
         self.wait_s = passes * self._wait_in_a_pass_s()
 
@@ -123,7 +123,7 @@ class LoaderCost:
     def predicted_wait_s(self, settings: Settings, slower: float = 1.0) -> float:
         """Return an epoch's waits under these settings, if reads take ``slower`` times as long."""
         again_s = self._open_s if self.times.is_stream else 0.0
-        start_s = self._machine.start_s(settings) + self._open_s
+        start_s = self._host.start_s(settings) + self._open_s
         if settings.restarts_workers or self.times.is_rebuilt:
             start_s += SHUTDOWN_S_PER_WORKER * settings.num_workers
         else:
@@ -136,7 +136,7 @@ class LoaderCost:
         """Return a pass's waits. Workers take turns, and each is asked again as it delivers."""
         count = max(1, min(round(self.pass_batches), _REPLAYED_BATCHES + settings.num_workers))
         workers, queued = min(settings.num_workers, count), settings.queued_batches
-        crowding = max(1.0, workers / self._machine.cpus)
+        crowding = max(1.0, workers / self._host.cpus)
         load_s = max(slower * self.load_s, self.load_cpu_s * crowding)
         gaps_s = self._usual.gaps_s[self._steady.start : self._steady.stop]
         free_at, taken_at, waits_s, now = [0.0] * workers, list[float](), list[float](), 0.0
@@ -148,7 +148,7 @@ class LoaderCost:
             now = taken_at[-1] + gap_s
         later_s = statistics.fmean(waits_s[workers:] or [0.0])
         waited_s = sum(waits_s) + max(0.0, self.pass_batches - count) * later_s
-        of_cpus_s = (self.load_cpu_s + self.times.gap_cpu_s) / self._machine.cpus - self.gap_s
+        of_cpus_s = (self.load_cpu_s + self.times.gap_cpu_s) / self._host.cpus - self.gap_s
         return start_s + max(waited_s, self.pass_batches * of_cpus_s)
 
 

@@ -7,7 +7,7 @@ from fake_runner import FakeRunner, context_for
 from world import World
 
 from autotune.core.answers import Answer, TrialFailed
-from autotune.core.finding import Cause
+from autotune.core.finding import Cause, Origin
 from autotune.core.resources import Usage
 from autotune.stages.profile import profile
 from autotune.wire.applying import LoaderMark
@@ -87,6 +87,7 @@ class Script:
     proof: WorkerProof = field(default_factory=lambda: WorkerProof(READ, READ, READ))
     worker_bytes: int = 0  # of each validation worker
     most_workers: float = math.inf  # for validation: more of them run out of descriptors
+    bad_batch: float = math.inf  # of the validation
 
     def real_s(self, record):
         """Return an epoch's true time under an answer."""
@@ -117,6 +118,10 @@ class ScriptRunner(FakeRunner):
         given = script.validation.own.but(**other.wishes.settings if other else {})
         if given.num_workers > script.most_workers:
             raise TrialFailed(Cause("open-files", "Too many open files.", ""))
+        if dict(request.batches_by_loader).get(VALIDATION, 0) > script.bad_batch:
+            use = LoaderUse("train.py:2", given, trains=False)
+            known = {"index": BATCH * script.bad_batch, "origin": Origin.LOADING}
+            raise TrialFailed(Cause("sample-error", "It raised.", "", other_loader=use, **known))
         slower = self.slowness(len(self.timed)) if request.is_timed else 1.0
         self.timed += [(request.settings, given)] * request.is_timed
         limit = dict(request.batches_by_loader).get(VALIDATION, request.other_batches)

@@ -89,6 +89,14 @@ def test_workers_that_fail_are_given_up_for_fewer():
     assert record.status == "ok" and 0 < validation(record)["num_workers"] <= 3
 
 
+@pytest.mark.parametrize("batch", [8, 40], ids=["by the script's settings", "only with workers"])
+def test_a_bad_sample_that_only_a_timed_pass_reaches_is_not_safe(batch):
+    record, _ = tune(replace(PLAIN, bad_batch=batch))
+
+    assert record.status == "unsafe"
+    assert [(one.code, one.index) for one in record.findings] == [("sample-error", BATCH * batch)]
+
+
 LOGS = replace(READ, changes=(StateChange("dataset.names", How.GROWN),))
 OPENS = replace(READ, changes=(StateChange("dataset.file", How.OPENED),))
 OTHER = WorkerRead(tuple({"": -n} for n in range(8)), {})

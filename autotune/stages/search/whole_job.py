@@ -58,9 +58,8 @@ class WholeJob:
     def judge(self, pick: Settings, rehearsal: Rehearsal, result: RehearsalResult) -> Verdict:
         """``result`` is that of the ``rehearsal``, which the pick has passed."""
         script, plain = result.script, Verdict(JobSettings(pick), result)
-        if not script or not (
-            first := scaled(script.times, script.loads, self._run(result), False)
-        ):
+        first = script and scaled(script.times, script.loads, self._run(result), is_timed=False)
+        if not (script and first):
             return plain
         plain.rehearsed = first
         burst_batches = self._race.space.model.burst_batches(pick)
@@ -82,9 +81,9 @@ class WholeJob:
 
     def _run(self, result: RehearsalResult) -> RealRun:
         model, job = self._race.space.model, self._context.setup.job
-        machine = RankHost(model.cpus, lambda one: model.start_s(one) - model.samples.first_read_s)
+        host = RankHost(model.cpus, lambda one: model.start_s(one) - model.samples.first_read_s)
         epochs = result.script.epochs if result.script else job.epochs
-        return RealRun(machine, epochs, job.steps_per_epoch, self._race.trials.seen_epoch_samples)
+        return RealRun(host, epochs, job.steps_per_epoch, self._race.trials.seen_epoch_samples)
 
     def _tuned(self, plain: Verdict, rehearsal: Rehearsal) -> Verdict:
         assert self._loop and plain.rehearsed
@@ -101,6 +100,8 @@ class WholeJob:
             verdict.rehearsal = rehearsal.with_other_loaders(tuple(others))
             if not (cause := self._new_fault(plain.rehearsal, verdict.rehearsal)):
                 return verdict
+            if cause.is_about_a_sample:  # more workers have only read further
+                raise TrialFailed(cause)
             self._narrow(after, cause)
         loop.once(plain.after)
         return replace(verdict, after=plain.after, rehearsal=plain.rehearsal)
@@ -119,8 +120,10 @@ class WholeJob:
             return own
         try:
             timed = loop.measure(first, marks)
-        except TrialFailed:
-            if first.training == pick:
+        except TrialFailed as failed:
+            if first.training == pick or (
+                failed.cause.is_about_a_sample and failed.cause.other_loader
+            ):
                 raise
             own, timed = None, loop.measure(JobSettings(pick), marks)
         for cost in filter(None, map(timed.of, marks)):
@@ -138,7 +141,7 @@ class WholeJob:
                 loop.once(best)
                 break
             except TrialFailed as failed:
-                if not best.others:
+                if not best.others or failed.cause.is_about_a_sample:
                     raise
                 self._narrow(best, failed.cause)
                 best = JobSettings(pick, tuple(self._best(loop.once(before))))
@@ -148,7 +151,11 @@ class WholeJob:
             try:
                 if further == best or loop.once(further).total_s >= timed.total_s:
                     break
-            except (TrialFailed, OutOfTime):
+            except OutOfTime:
+                break
+            except TrialFailed as failed:
+                if failed.cause.is_about_a_sample:
+                    raise
                 break
             best = further
         return best
