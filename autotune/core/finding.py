@@ -209,10 +209,14 @@ class Cause:
         return isinstance(self.symptom, Stall) and self.symptom.state == "deadlocked"
 
     @property
+    def names_a_sample(self) -> bool:
+        """A deadlock strikes whichever sample comes first."""
+        return (self.index is not None or self.code == "sample-error") and not self.is_deadlock
+
+    @property
     def is_about_a_sample(self) -> bool:
-        """Whether one sample is to blame. A deadlock strikes whichever sample comes first."""
-        names_one = self.index is not None or self.code == "sample-error"
-        return self.origin is Origin.LOADING and names_one and not self.is_deadlock
+        """Whether one sample of the tuned loader is to blame."""
+        return self.origin is Origin.LOADING and self.names_a_sample
 
     def finding(self) -> Finding:
         message = " ".join([*self._lead(), self.what, *self._tail()])

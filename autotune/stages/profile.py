@@ -145,8 +145,8 @@ class _Profile:
             if not failures:
                 pick = self._keeping_the_cache(race, pick, result)
                 verdict = whole_job.judge(pick, self._rehearsals[pick], self._rehearsal or result)
-                if verdict.failure and verdict.failure.is_about_a_sample:
-                    race.learn(verdict.failure.but(epoch=None), pick)
+                if verdict.fault:
+                    race.learn(verdict.fault.but(epoch=None), pick)
                     continue
                 if not verdict.gains:
                     race.keep_own()

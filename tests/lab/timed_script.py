@@ -88,6 +88,7 @@ class Script:
     worker_bytes: int = 0  # of each validation worker
     most_workers: float = math.inf  # for validation: more of them run out of descriptors
     bad_batch: float = math.inf  # of the validation
+    fails_only_in_workers: bool = False
 
     def real_s(self, record):
         """Return an epoch's true time under an answer."""
@@ -118,9 +119,10 @@ class ScriptRunner(FakeRunner):
         given = script.validation.own.but(**other.wishes.settings if other else {})
         if given.num_workers > script.most_workers:
             raise TrialFailed(Cause("open-files", "Too many open files.", ""))
-        if dict(request.batches_by_loader).get(VALIDATION, 0) > script.bad_batch:
+        reaches = dict(request.batches_by_loader).get(VALIDATION, 0) > script.bad_batch
+        if reaches and (given.num_workers or not script.fails_only_in_workers):
             use = LoaderUse("train.py:2", given, trains=False)
-            known = {"index": BATCH * script.bad_batch, "origin": Origin.LOADING}
+            known = {"index": BATCH * script.bad_batch, "origin": Origin.TRAINER}
             raise TrialFailed(Cause("sample-error", "It raised.", "", other_loader=use, **known))
         slower = self.slowness(len(self.timed)) if request.is_timed else 1.0
         self.timed += [(request.settings, given)] * request.is_timed

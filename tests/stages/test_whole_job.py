@@ -97,6 +97,13 @@ def test_a_bad_sample_that_only_a_timed_pass_reaches_is_not_safe(batch):
     assert [(one.code, one.index) for one in record.findings] == [("sample-error", BATCH * batch)]
 
 
+def test_a_sample_that_fails_only_in_our_workers_is_not_blamed_on_the_script():
+    record, _ = tune(replace(PLAIN, bad_batch=40, fails_only_in_workers=True))
+
+    assert record.status == "ok" and not (record.other_loaders or record.findings)
+    assert [note for note in record.notes if "sample-error" in note]
+
+
 LOGS = replace(READ, changes=(StateChange("dataset.names", How.GROWN),))
 OPENS = replace(READ, changes=(StateChange("dataset.file", How.OPENED),))
 OTHER = WorkerRead(tuple({"": -n} for n in range(8)), {})

@@ -81,6 +81,7 @@ class OwnLoop:
         )
         self._burst_batches = burst_batches
         self._timed: dict[JobSettings, list[EpochTime]] = defaultdict(list)
+        self.last_tried: JobSettings | None = None
 
     def timed(self, settings: JobSettings) -> list[EpochTime]:
         """Leave out launches that other programs disturbed, if there are others."""
@@ -98,6 +99,7 @@ class OwnLoop:
             raise OutOfTime
         context.log.doing(f"the script's own loop, with {settings.training}")
         plan = replace(self._sized(settings)[0], proves=tuple(proves))
+        self.last_tried = settings
         answer = context.runner.run(plan)
         times = answer.reply.times if answer.reply else None
         epoch = scaled(times, answer.loads, self._real_run, is_timed=True)
@@ -108,6 +110,16 @@ class OwnLoop:
         duration_s = context.budget.elapsed_s - started_s
         context.log.add_trial(settings.training, None, replace(measured, duration_s=duration_s))
         return epoch
+
+    def read_as_far(self, training: Settings, cost: LoaderCost, index: int) -> None:
+        """Read another loader up to a sample, with the script's own settings. It may raise."""
+        batches = min(index // cost.times.batch_samples + 1, math.ceil(cost.pass_batches))
+        if batches * cost.load_s > _BUDGET_SHARE * self._context.budget.left_s:
+            return
+        self.last_tried = settings = JobSettings(training)
+        self._context.log.doing(f"reading sample {index} again, with the script's own settings")
+        limits = ((cost.times.mark, batches),)
+        self._context.runner.run(replace(self._sized(settings)[0], batches_by_loader=limits))
 
     def once(self, settings: JobSettings) -> EpochTime:
         return (self.timed(settings) or [self.measure(settings)])[-1]

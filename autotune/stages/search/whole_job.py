@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from autotune.core.answers import TrialFailed
-from autotune.core.errors import GuardRefused, OutOfTime
+from autotune.core.errors import GuardRefused
 from autotune.core.finding import Cause
 from autotune.core.resources import RESOURCES
 from autotune.core.sameness import Doubt, Keep
@@ -29,7 +29,7 @@ if TYPE_CHECKING:  # it imports Optuna, which `check` does without
     from autotune.stages.search.race import Race
 
 _WORTH_A_CHANGE = 0.015  # of an epoch for another loader, and of the training for the tuned one
-_REFINEMENTS, _REHEARSALS = 2, 4
+_REFINEMENTS, _ATTEMPTS = 2, 4
 
 
 @dataclass
@@ -47,12 +47,19 @@ class Verdict:
     failure: Cause | None = None  # of the pick, with the other loaders as the script has them
     gains: bool = True  # the tuned loader's settings do, or else they are needed
 
+    @property
+    def fault(self) -> Cause | None:
+        """The failure, unless shortening the epochs could have caused it."""
+        is_doubtful = self.failure and self.failure.code in ("script-error", "model-error")
+        return None if is_doubtful else self.failure
+
 
 class WholeJob:
     def __init__(self, context: Context, race: Race) -> None:
         self._context, self._race = context, race
         self._loop: OwnLoop | None = None
         self._spaces: dict[LoaderMark, OtherSpace] = {}
+        self._rehearsed: EpochTime | None = None
         self._room = Room()
 
     def judge(self, pick: Settings, rehearsal: Rehearsal, result: RehearsalResult) -> Verdict:
@@ -61,7 +68,7 @@ class WholeJob:
         first = script and scaled(script.times, script.loads, self._run(result), is_timed=False)
         if not (script and first):
             return plain
-        plain.rehearsed = first
+        plain.rehearsed = self._rehearsed = first
         burst_batches = self._race.space.model.burst_batches(pick)
         self._loop = self._loop or OwnLoop(
             self._context, script.plan, first, self._run(result), burst_batches
@@ -86,76 +93,65 @@ class WholeJob:
         return RealRun(host, epochs, job.steps_per_epoch, self._race.trials.seen_epoch_samples)
 
     def _tuned(self, plain: Verdict, rehearsal: Rehearsal) -> Verdict:
-        assert self._loop and plain.rehearsed
-        loop, pick = self._loop, plain.after.training
-        own = self._own_settings(pick, plain.rehearsed)
-        before = own or JobSettings(pick)
-        for _ in range(_REHEARSALS):
-            after = self._confirmed(before, self._proposed(before, pick))
-            verdict = Verdict(after, plain.rehearsal, plain.rehearsed, loop, own, self._spaces)
-            verdict.room, verdict.gains = self._room, self._has_gained(before, after)
-            if not (after.others and verdict.gains):
-                return verdict
-            others = [as_wishes(self._spaces[mark].times, its) for mark, its in after.others]
-            verdict.rehearsal = rehearsal.with_other_loaders(tuple(others))
-            if not (cause := self._new_fault(plain.rehearsal, verdict.rehearsal)):
-                return verdict
-            if cause.is_about_a_sample:  # more workers have only read further
-                raise TrialFailed(cause)
-            self._narrow(after, cause)
-        loop.once(plain.after)
-        return replace(verdict, after=plain.after, rehearsal=plain.rehearsal)
-
-    def _own_settings(self, pick: Settings, rehearsed: EpochTime) -> JobSettings | None:
-        """Time them, or else the pick, and find out what workers would do to the other loaders."""
+        """Raises ``TrialFailed`` only for the pick, with the script's own other loaders."""
         assert self._loop
-        race, loop, least_s = self._race, self._loop, _WORTH_A_CHANGE * rehearsed.total_s
-        awaited = [one.times for one in rehearsed.loaders[1:] if one.wait_s > least_s]
-        marks = [one.mark for one in awaited if one.mark not in self._spaces]
-        own: JobSettings | None = JobSettings(baseline := race.baseline(pick))
-        if not (own and race.can_run(baseline) and loop.can_time(own)):
-            own = None
-        first = own or JobSettings(pick)
-        if loop.timed(first) and not marks:
-            return own
-        try:
-            timed = loop.measure(first, marks)
-        except TrialFailed as failed:
-            if first.training == pick or (
-                failed.cause.is_about_a_sample and failed.cause.other_loader
-            ):
-                raise
-            own, timed = None, loop.measure(JobSettings(pick), marks)
-        for cost in filter(None, map(timed.of, marks)):
-            doubts, method = tuple(doubts_of(cost.times.proof)), pick.multiprocessing_context
-            self._spaces[cost.times.mark] = OtherSpace(cost.times, race.space.model, method, doubts)
-        return own
+        loop, pick = self._loop, plain.after.training
+        baseline = JobSettings(self._race.baseline(pick))
+        can_run = self._race.can_run(baseline.training) and loop.can_time(baseline)
+        timed = replace(plain, loop=loop, spaces=self._spaces, room=self._room, why_not=None)
+        timed.before = baseline if can_run else None
+        for _ in range(_ATTEMPTS):
+            try:
+                if verdict := self._attempt(timed, rehearsal):
+                    return verdict
+            except TrialFailed as failed:
+                assert loop.last_tried
+                if loop.last_tried.others:
+                    self._narrow(loop.last_tried, failed.cause)
+                elif loop.last_tried == plain.after:
+                    raise
+                else:
+                    timed.before = None
+        loop.once(plain.after)
+        return timed
+
+    def _attempt(self, timed: Verdict, rehearsal: Rehearsal) -> Verdict | None:
+        """Return None if the other loaders' settings have failed their rehearsal."""
+        before = timed.before or timed.after
+        self._find_spaces(before, timed)
+        after = self._confirmed(before, self._proposed(before, timed.after.training))
+        verdict = replace(timed, after=after, gains=self._has_gained(before, after))
+        if not (after.others and verdict.gains):
+            return verdict
+        others = [as_wishes(self._spaces[mark].times, its) for mark, its in after.others]
+        verdict.rehearsal = rehearsal.with_other_loaders(tuple(others))
+        if cause := self._new_fault(timed.rehearsal, verdict.rehearsal):
+            self._narrow(after, cause)
+        return None if cause else verdict
+
+    def _find_spaces(self, before: JobSettings, timed: Verdict) -> None:
+        """Find out, for each loader that is awaited, what workers would do to its data."""
+        assert self._loop and timed.rehearsed
+        least_s = _WORTH_A_CHANGE * timed.rehearsed.total_s
+        awaited = [one.times.mark for one in timed.rehearsed.loaders[1:] if one.wait_s > least_s]
+        if not (marks := [mark for mark in awaited if mark not in self._spaces]):
+            return
+        model, method = self._race.space.model, timed.after.training.multiprocessing_context
+        for cost in filter(None, map(self._loop.measure(before, marks).of, marks)):
+            doubts = tuple(doubts_of(cost.times.proof))
+            self._spaces[cost.times.mark] = OtherSpace(cost.times, model, method, doubts)
 
     def _proposed(self, before: JobSettings, pick: Settings) -> JobSettings:
         """Predict from the script's own settings, and again from what more workers then cost."""
         assert self._loop
         loop = self._loop
         best = JobSettings(pick, tuple(self._best(loop.once(before))))
-        for _ in range(_REHEARSALS):
-            try:
-                loop.once(best)
-                break
-            except TrialFailed as failed:
-                if not best.others or failed.cause.is_about_a_sample:
-                    raise
-                self._narrow(best, failed.cause)
-                best = JobSettings(pick, tuple(self._best(loop.once(before))))
         for _ in range(_REFINEMENTS):
             timed = loop.once(best)
             further = self._further(best, timed)
-            try:
-                if further == best or loop.once(further).total_s >= timed.total_s:
-                    break
-            except OutOfTime:
+            if further == best or not loop.can_time(further):
                 break
-            except TrialFailed as failed:
-                if failed.cause.is_about_a_sample:
-                    raise
+            if loop.once(further).total_s >= timed.total_s:
                 break
             best = further
         return best
@@ -240,6 +236,13 @@ class WholeJob:
             return Cause("host-memory", what, "")
         return None
 
+    def _require_sound(self, pick: Settings, mark: LoaderMark, cause: Cause) -> None:
+        """Raise if a sample also fails with the script's own settings, which read less far."""
+        assert self._loop
+        cost = self._rehearsed and self._rehearsed.of(mark)
+        if cost and cause.other_loader and cause.names_a_sample and cause.index is not None:
+            self._loop.read_as_far(pick, cost, cause.index)
+
     def _narrow(self, failed: JobSettings, cause: Cause) -> None:
         """Take fewer workers where a resource ran out. Otherwise give up one change at a time."""
         at_fault = cause.other_loader and cause.other_loader.location
@@ -247,6 +250,7 @@ class WholeJob:
         named = [one for one in spaces if one[0].times.location == at_fault]
         reason = f"that failed a rehearsal with {cause.code}"
         for space, settings in named or spaces:
+            self._require_sound(failed.training, space.times.mark, cause)
             keep = Keep.WORKER_COUNT
             if settings.persistent_workers > space.times.own.persistent_workers:
                 keep = Keep.NO_PERSISTENCE
