@@ -152,7 +152,8 @@ def time_rows(record: Record) -> list[tuple[str, TimeShares]]:
     before, after, measured = record.baseline_time_shares, record.time_shares, record.measured
     if not after or not (record.job.command or record.job.model or measured.ceiling_samples_per_s):
         return []
-    if before and not is_unchanged(record):
+    is_known = not measured.baseline_is_predicted or gain(record)
+    if before and is_known and not is_unchanged(record):
         predicted = " (predicted)" if measured.baseline_is_predicted else ""
         return [(f"before{predicted}", before), ("after", after)]
     name = "this run" if record.run else "an epoch"

@@ -120,7 +120,9 @@ def bottleneck(record: Record) -> str | None:
     if measured.never_waits and not record.hotspots:
         text = "the model, which never waits for data, so the loader needs no more work"
         return f"{text}. Its ceiling, on one ready batch, is {format_rate(ceiling)} samples/s"
-    limit = "the CPUs, which loading and the step share" if measured.never_waits else "data"
+    waiting = 1.0 if measured.data_wait_share is None else measured.data_wait_share
+    is_slowed = measured.never_waits or 1 - waiting - rate / ceiling > waiting  # the step itself
+    limit = "the CPUs, which loading and the step share" if is_slowed else "data"
     return f"{limit}. Training reaches {share}{busy}"
 
 

@@ -14,7 +14,7 @@ from timed_script import BATCH, Loader, Script
 from world import World
 
 from autotune.core.finding import Cause
-from autotune.report import documents, gains
+from autotune.report import documents, gains, wording
 from autotune.report.outputs import config_text
 from autotune.report.summary import print_summary
 from autotune.wire.settings import Settings
@@ -81,6 +81,14 @@ def test_no_interval_is_wider_than_its_figure(whole_job):
     assert "±" in gains.speed(whole_job) and "busy" not in gains.epoch(whole_job)
     assert "±" not in gains.speed(record)
     assert "too busy" in gains.speed(record) and "too busy" in gains.epoch(record)
+
+
+@pytest.mark.parametrize(("waiting", "limit"), [(0.2, "the CPUs"), (0.8, "data")])
+def test_the_bottleneck_is_where_most_time_is_lost(whole_job, waiting, limit):
+    slow = {"samples_per_s": 15, "ceiling_samples_per_s": 100, "data_wait_share": waiting}
+    record = whole_job.model_copy(update={"measured": whole_job.measured.model_copy(update=slow)})
+
+    assert wording.bottleneck(record).startswith(limit)
 
 
 def test_the_report_opens_with_the_change_and_a_picture_of_the_time(whole_job):
