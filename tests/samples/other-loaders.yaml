@@ -59,4 +59,4 @@ machine:
     dltune: 0.1.0
     python: 3.11.7
     torch: 2.14.1+cu130
-# End of dltune's file (fc1d1993)
+# End of dltune's file (d26c3870)
