@@ -90,7 +90,9 @@ EDITS = {
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("text", [WRITTEN, *RELEASED.values()], ids=["new", *RELEASED])
 def test_a_file_that_was_edited_opens(path, text, edit):
-    assert opened(path, EDITS[edit](text)).dataloader["persistent_workers"]
+    stored = "\n  persistent_workers: true" in text
+
+    assert opened(path, EDITS[edit](text)).dataloader["persistent_workers"] is stored
 
 
 def save(path, job=RECORD.job, force=False, source=None):
