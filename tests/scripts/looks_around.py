@@ -56,6 +56,12 @@ def show_what_iterators_cost():
         maps = Path("/proc/self/maps").read_text().count("dltune-run-")
         return len(list(Path("/proc/self/fd").iterdir())), maps
 
+    # The queues of the last workers close their pipes in threads of their own.
+    gc.collect()
+    for thread in threading.enumerate():
+        if thread.name == "QueueFeederThread":
+            thread.join()
+
     before = usage()
     clients = [iter(DataLoader(range(2 + n))) for n in range(200)]
     train(map(next, clients))
