@@ -20,6 +20,9 @@ PATHS = [HERE, HERE.parent, HERE.parent / "tests" / "lab", os.environ.get("PYTHO
 ENV = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, PATHS)))}
 LIMIT_S = 525
 MACHINE = "nvidia-smi; uname -r; nproc; df /dev/shm; ulimit -n; ls /proc/self/smaps_rollup"
+STEPS = (
+    "tune judge gate time_shares late_assert on_device script_on_a_full_card shared real_oom facts"
+)
 REAL = {
     "job": "autotune.demo:Photos --arg length=50000 --arg side=224 --model resnet50",
     "on device": "gpu_jobs:on_device --model gpu_jobs:linear",
@@ -120,6 +123,17 @@ class Check:
         record = self.dltune("gate", 45, "check", "tuned.yaml", "--strict", "--max-slowdown", "20%")
         self.row("`check --strict --max-slowdown 20%`", codes(record), record["status"] == "ok")
 
+    def time_shares(self):
+        """With one worker the card is often idle, though the host launches its steps in no time."""
+        loader = {"batch_size": 64, "num_workers": 1}
+        (ready,) = self.plain("ready", 20, [loader], "--ready", "--seconds", 2)
+        watch = ["-m", "autotune", "run", "-o", "watched.json", "--", sys.executable, *self.loop]
+        output = self.run("watched", 30, *watch, "--loader", json.dumps(loader), "--seconds", 10)[1]
+        busy = json.loads(output)["samples_per_s"] / ready["samples_per_s"]
+        step = json.loads((self.folder / "watched.json").read_text())["time_shares"]["step"]
+        name = "`run`'s share of steps, and a plain loop's (aim: within 0.1)"
+        self.row(name, f"{step:.2f} and {busy:.2f}", abs(step - busy) <= 0.1)
+
     def late_assert(self):
         loader = {"batch_size": 16, "num_workers": 2, "pin_memory": True}
         config = {"dataloader": loader, "job": self.jobs["bad label"]}
@@ -179,8 +193,7 @@ def main():
     check = Check(args.out.resolve(), args.fake)
     with (args.out / "machine.txt").open("w") as file:
         subprocess.run(MACHINE, shell=True, stdout=file, stderr=file)
-    steps = "tune judge gate late_assert on_device script_on_a_full_card shared real_oom facts"
-    for name in steps.split():
+    for name in STEPS.split():
         print(f"{LIMIT_S - (check.deadline - time.monotonic()):3.0f} s  {name}", file=sys.stderr)
         try:
             getattr(check, name)()

@@ -75,7 +75,7 @@ def test_a_terminal_gets_a_live_view_in_colour_unless_asked_not_to(tmp_path, no_
         with os.fdopen(screen, "rb", buffering=0) as file, pytest.raises(OSError):
             while True:
                 shown += file.read(4096)
-    assert b"\x1b[2K" in shown and b"as far as rehearsed" in shown
+    assert b"\x1b[2K" in shown and re.search(rb"(?i)safe.* as far as rehearsed", shown)
     assert bool(re.search(rb"\x1b\[(\d;)?3[1-6]m", shown)) == (not no_color)
 
 

@@ -1,11 +1,13 @@
-"""Whether two workers of a stream have yielded the same samples."""
+"""Whether the workers of a stream yield the same samples."""
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import combinations
 
-from autotune.wire.delivery import Hashes, WorkerRead
+from autotune.wire.delivery import Hashes, HeldList, WorkerRead
 
 MIN_SAMPLES, _MIN_COMMON, _MOSTLY_DISTINCT = 8, 3, 0.9
+_MIN_LISTED = 4
 _SLACK = 2  # samples: the first of each read has another seed, and is left out
 
 
@@ -33,3 +35,34 @@ def may_be_one_share(left: WorkerRead, right: WorkerRead) -> bool:
     ours, theirs = _columns(left.samples), _columns(right.samples)
     unmatched = (Counter(ours[name]) - Counter(theirs.get(name, ())) for name in ours)
     return any(one.total() <= _SLACK for one in unmatched)
+
+
+def misshared_list(listings: Sequence[Sequence[WorkerRead | None]]) -> str | None:
+    """Return the name of a list that workers shuffle, each in its own way, and then share out.
+
+    ``listings`` has the reads of all the workers of some loaders, the first of which has one.
+    """
+    (alone,), *loaders = listings
+    for name, whole in alone.lists.items() if alone else ():
+        for reads in loaders:
+            parts = [one.lists[name] for one in reads if one and name in one.lists]
+            if len(parts) == len(reads) and _is_misshared(whole, parts):
+                return name
+    return None
+
+
+def _is_misshared(whole: HeldList, parts: Sequence[HeldList]) -> bool:
+    """A range in each worker may only number its own shards, or the rows of the open one."""
+    if whole.length < _MIN_LISTED or all(one.is_a_range for one in parts):
+        return False
+    if all((one.length, one.lowest) == (whole.length, whole.lowest) for one in parts):
+        return len({one.first for one in parts}) > 1  # each may take every n-th
+    is_divided = 0 <= whole.length - sum(one.length for one in parts) < len(parts)
+    have_common = any(left.lowest & right.lowest for left, right in combinations(parts, 2))
+    return is_divided and have_common and all(_is_within(one, whole) for one in parts)
+
+
+def _is_within(part: HeldList, whole: HeldList) -> bool:
+    is_known = len(whole.lowest) == whole.length
+    last = max(whole.lowest)
+    return all(one in whole.lowest for one in part.lowest if is_known or one <= last)

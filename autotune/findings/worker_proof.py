@@ -7,7 +7,7 @@ on the dataset, such as a list of names.
 from collections.abc import Iterator
 
 from autotune.core.sameness import Doubt, Keep
-from autotune.findings.overlap import overlap
+from autotune.findings.overlap import misshared_list, overlap
 from autotune.findings.state_changes import differ, with_line
 from autotune.wire.delivery import How, WorkerRead
 from autotune.wire.times import WorkerProof
@@ -35,6 +35,16 @@ def doubts_of(proof: WorkerProof | None) -> Iterator[Doubt]:
         yield Doubt(Keep.READER_COUNT, "its dataset holds an open file, which workers would share")
     if proof.shares and (reason := _why_unshared(*proof.shares)):
         yield Doubt(Keep.READER_COUNT, reason)
+    if proof.listings and (name := misshared_list(proof.listings)):
+        yield Doubt(Keep.READER_COUNT, f"each worker shuffles {name} in its own way")
+
+
+def is_unsplit(proof: WorkerProof | None) -> bool:
+    """Whether each worker of a stream was seen to go through the same samples."""
+    first, second = proof.shares if proof and proof.shares else (None, None)
+    if not (first and second) or first.asks_num_workers or first.code.is_endless:
+        return False
+    return overlap(first, second)
 
 
 def _keep_all(reason: str) -> Iterator[Doubt]:

@@ -13,7 +13,7 @@ from autotune.core.errors import UsageError
 from autotune.core.finding import Finding
 from autotune.core.record import Record
 from autotune.core.secrets.records import masked, masked_prose
-from autotune.core.units import format_duration
+from autotune.core.units import counted, format_duration
 from autotune.report import advice, gains, wording
 from autotune.report.literal import literal, one_line
 from autotune.report.next_steps import Step, check_step, next_steps, train_steps
@@ -112,6 +112,9 @@ class _Summary:
     def _short(self, left_out: tuple[str, ...]) -> Lines:
         record, rows, steps = self.record, self.printer.rows, []
         facts = [row for row in wording.main_facts(record) if row[0] not in left_out]
+        if record.skipped_checks and "Not checked" in left_out:
+            count = counted(len(record.skipped_checks), "thing")
+            facts.append(("Not checked", f"{count} (--verbose)"))
         if self._has_next_steps:
             steps = list(train_steps(record, self.config_path, only_the_best=True))
             steps += [] if "check" in left_out else check_step(record, self.config_path)

@@ -267,11 +267,14 @@ class CostModel:
         in_flight = min(batches, settings.queued_batches + 2)
         return self.ranks_per_node * in_flight * self.batch_bytes(settings)
 
+    def worker_bytes(self, settings: Settings) -> int:
+        """Return what one worker takes, without its batches."""
+        spawned_bytes = self.spawned_bytes or SPAWNED_WORKER_BYTES
+        return self.reader_bytes + (FORKED_WORKER_BYTES if self.forks(settings) else spawned_bytes)
+
     def host_bytes(self, settings: Settings) -> int:
         batch_bytes = self.batch_bytes(settings)
-        spawned_bytes = self.spawned_bytes or SPAWNED_WORKER_BYTES
-        worker_bytes = FORKED_WORKER_BYTES if self.forks(settings) else spawned_bytes
-        rank_bytes = settings.num_workers * (worker_bytes + self.reader_bytes + batch_bytes)
+        rank_bytes = settings.num_workers * (self.worker_bytes(settings) + batch_bytes)
         if not settings.num_workers:
             rank_bytes = self.reader_bytes + 3 * batch_bytes
         if settings.pin_memory:  # pinned blocks are rounded up to a power of two, and kept

@@ -124,12 +124,17 @@ def _relative_error(timing: Timing) -> float:
     return max(MIN_RELATIVE_ERROR, error)
 
 
-def pooled(measurements: Sequence[Measurement]) -> Estimate:
+def mean_and_error(values: Sequence[float], errors: Sequence[float]) -> tuple[float, float]:
     """Combine repeats. The error is the larger of their own and that of their disagreement."""
+    own = math.hypot(*errors) / len(values)
+    between = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0.0
+    return statistics.fmean(values), max(own, between)
+
+
+def pooled(measurements: Sequence[Measurement]) -> Estimate:
     logs = [math.log(one.samples_per_s) for one in measurements]
-    own = math.hypot(*(one.relative_error for one in measurements)) / len(logs)
-    between = statistics.stdev(logs) / math.sqrt(len(logs)) if len(logs) > 1 else 0.0
-    return Estimate(math.exp(statistics.fmean(logs)), max(own, between))
+    mean, error = mean_and_error(logs, [one.relative_error for one in measurements])
+    return Estimate(math.exp(mean), error)
 
 
 def with_drift(estimate: Estimate, cpu_load: float) -> Estimate:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from autotune.core.sameness import Doubt
-from autotune.tune.cost_model import FORKED_WORKER_BYTES, SPAWNED_WORKER_BYTES, CostModel
+from autotune.tune.cost_model import CostModel
 from autotune.tune.loader_cost import LoaderCost
 from autotune.tune.selection import cheapness
 from autotune.tune.space import USUAL_WORKERS, worker_limit
@@ -49,14 +49,18 @@ class OtherSpace:
     def doubt_about(self, settings: Settings) -> Doubt | None:
         return next((one for one in self.doubts if not one.allows(settings, self.times.own)), None)
 
+    def copied_bytes(self, settings: Settings) -> int:
+        """Return the most that added workers copy of the dataset, which no short pass shows."""
+        added = max(0, settings.num_workers - self.times.own.num_workers)
+        return added * (self.times.proof.copied_bytes if self.times.proof else 0)
+
     def needs(self, settings: Settings) -> Room:
         if settings == self.times.own:
             return Room(0, 0)
         model, batch_bytes = self.model, self.times.batch_bytes
-        spawned_bytes = model.spawned_bytes or SPAWNED_WORKER_BYTES
-        worker_bytes = FORKED_WORKER_BYTES if model.forks(settings) else spawned_bytes
+        worker_bytes = model.worker_bytes(settings) + batch_bytes
         shm_bytes = (settings.queued_batches + 2) * batch_bytes if settings.num_workers else 0
-        host_bytes = settings.num_workers * (worker_bytes + model.reader_bytes + batch_bytes)
+        host_bytes = settings.num_workers * worker_bytes + self.copied_bytes(settings)
         ranks = model.ranks_per_node
         return Room(ranks * (host_bytes + shm_bytes), ranks * shm_bytes)
 

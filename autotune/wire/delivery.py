@@ -1,7 +1,7 @@
 """The delivery ledger: what each loader gave each rank in each epoch, and from which state."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from autotune.wire.heartbeat import HeartbeatFile
@@ -66,6 +66,24 @@ class WorkerRole:
     seed: int = 0  # for its start and its first read; later reads are seeded alike in all roles
     advanced: tuple[tuple[str, float], ...] = ()  # numbers by their path, and what is added to each
     backwards: int = 0  # read this many of the samples, from the last to the second
+    notes_lists: bool = False  # those that a stream holds at its first sample
+
+
+# All the workers of three loaders, with the seeds that torch would give them.
+LISTING_ROLES = tuple(
+    tuple(WorkerRole(n, count, seed=n, notes_lists=True) for n in range(count))
+    for count in (1, 2, 3)
+)
+
+
+@dataclass(frozen=True)
+class HeldList:
+    """A list of shards or indices. Its entries are given as text."""
+
+    length: int
+    lowest: frozenset[str]
+    first: tuple[str, ...]
+    is_a_range: bool  # the numbers from 0, in any order
 
 
 @dataclass(frozen=True)
@@ -102,6 +120,7 @@ class WorkerRead:
     label_fields: frozenset[str] = frozenset()  # that hold one whole number or a text
     idle_seed: IdleSeed | None = None
     empty_batch: EmptyBatch | None = None
+    lists: dict[str, HeldList] = field(default_factory=dict)  # by name
 
 
 @dataclass(frozen=True)

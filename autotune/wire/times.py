@@ -30,6 +30,8 @@ class WorkerProof:
     in_trainer: WorkerRead | None  # where get_worker_info() returns None
     backwards: WorkerRead | None = None  # of a map-style dataset
     shares: tuple[WorkerRead | None, ...] = ()  # of a stream: two workers with equal seeds
+    listings: tuple[tuple[WorkerRead | None, ...], ...] = ()  # in the LISTING_ROLES
+    copied_bytes: int = 0  # of the dataset's Python objects, which a forked worker may copy
 
 
 @dataclass(frozen=True)

@@ -141,3 +141,21 @@ def test_a_loader_in_a_thread_is_marked(job):
     thread.join()
 
     assert job.ledger.is_in_thread
+
+
+@pytest.mark.parametrize("call", ["record", "query"])
+def test_after_an_error_of_the_device_the_hosts_clock_counts(job, monkeypatch, call):
+    def fail(*arguments):
+        raise RuntimeError("CUDA error: operation not permitted")
+
+    def broken_event(enable_timing):
+        return SimpleNamespace(**vars(job._event(enable_timing)) | {call: fail})
+
+    monkeypatch.setattr(time_ledger.torch.cuda, "Event", broken_event)
+    train = Loader("train", trains=True)
+    for _ in range(5):
+        job.wait(train, 1.0)
+        job.launch(0.0)
+        job.work(2.0)
+
+    assert job.result() == {"waiting train": 5, "working train": 10}

@@ -7,6 +7,7 @@ from fake_runner import FakeRunner, context_for
 from world import World
 
 from autotune.core.answers import Answer, TrialFailed
+from autotune.core.errors import OutOfTime
 from autotune.core.finding import Cause, Origin
 from autotune.core.resources import Usage
 from autotune.stages.profile import profile
@@ -89,6 +90,7 @@ class Script:
     most_workers: float = math.inf  # for validation: more of them run out of descriptors
     bad_batch: float = math.inf  # of the validation
     fails_only_in_workers: bool = False
+    has_time_to_reread: bool = True
 
     def real_s(self, record):
         """Return an epoch's true time under an answer."""
@@ -124,6 +126,8 @@ class ScriptRunner(FakeRunner):
             use = LoaderUse("train.py:2", given, trains=False)
             known = {"index": BATCH * script.bad_batch, "origin": Origin.TRAINER}
             raise TrialFailed(Cause("sample-error", "It raised.", "", other_loader=use, **known))
+        if reaches and not script.has_time_to_reread:
+            raise OutOfTime
         slower = self.slowness(len(self.timed)) if request.is_timed else 1.0
         self.timed += [(request.settings, given)] * request.is_timed
         limit = dict(request.batches_by_loader).get(VALIDATION, request.other_batches)

@@ -44,6 +44,7 @@ FAULTS = [
     changing("mid_epoch", "2", *STALE, severity="warning", says=("next epoch",), line="# stepped"),
     changing("counts", "2", *STALE, severity="warning", says=("`dataset.calls`",), line="# counted"),
     changing("shuffles_first", "2", *WRONG, says=("its random seed",), line="def __iter__"),
+    changing("own_generator", "2", *WRONG, severity="warning", says=("`shards`", "its own way")),
     changing("unsplit", "2", *WRONG, severity="warning", says=("does not split itself",)),
     changing("cuts_its_list", "2p", *WRONG, says=("`dataset.shards`",), line="# cut"),
     changing("one_shot", "0", *WRONG, says=("only once",)),

@@ -121,12 +121,12 @@ def test_run_renews_the_validation_workers_that_it_made_persistent(tmp_path):
 
 
 @pytest.mark.faults(weight=5)
-def test_check_doubts_settings_that_would_repeat_a_stream(tmp_path):
+def test_check_fails_settings_that_would_repeat_a_stream(tmp_path):
     config = write_config(tmp_path, "unsplit", num_workers=3)
     config["other_loaders"][0]["tuned_loader"]["dataset"] = "Unsplit"
     (tmp_path / "dltune.yaml").write_text(yaml.safe_dump(config))
 
-    checked = dltune(tmp_path, "check", "--json", "--strict")
+    checked = dltune(tmp_path, "check", "--json")
 
     assert checked.status == 1, checked
-    assert "never asks how many workers" in checked.findings("wrong-data")[0]["message"]
+    assert "every sample 3 times" in checked.errors[0]["message"]

@@ -33,7 +33,7 @@ def hostile():
 
 @pytest.mark.parametrize(
     ("name", "verdict"),
-    [("version-1.json", "rehearsed"), ("version-1.failed.json", "No safe")],
+    [("version-1.json", "safe as far as rehearsed"), ("version-1.failed.json", "No safe")],
 )
 @pytest.mark.parametrize("output", ["report.html", "report.md"])
 def test_a_saved_run_becomes_a_report_with_the_verdict_first(tmp_path, name, verdict, output):
@@ -150,4 +150,4 @@ def test_jupyter_shows_a_record_as_its_summary_wherever_it_came_from(monkeypatch
     shown = record._repr_mimebundle_()
 
     assert isinstance(record, autotune.Record) and record.to_json() == load_record(saved).to_json()
-    assert all("as far as rehearsed" in shown[kind] for kind in ("text/plain", "text/html"))
+    assert all("safe as far as rehearsed" in shown[kind] for kind in ("text/plain", "text/html"))

@@ -60,7 +60,8 @@ def test_a_healthy_job_gets_at_most_24_lines_and_verbose_has_the_rest(whole_job,
     for record in (whole_job, tune(World()), tune(World(cpu_s=0.05))):
         record = record.model_copy(update={"skipped_checks": skipped})
 
-        assert len(summary(record, width=width).splitlines()) < 24
+        short = summary(record, width=width)
+        assert len(short.splitlines()) < 24 and "Not checked" in short
         long = summary(record, verbose=True, width=200)
         assert all(text in long for text in (*skipped, *record.reasons.values()))
 

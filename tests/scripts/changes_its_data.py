@@ -55,6 +55,8 @@ class Shards(IterableDataset):
         info, shards = get_worker_info(), list(self.shards)
         if HOW in ("shuffles_first", "unsplit"):
             random.shuffle(shards)
+        if HOW == "own_generator":
+            random.Random().shuffle(shards)
         if info and HOW != "unsplit":
             shards = shards[info.id :: info.num_workers]
         if HOW == "cuts_its_list":
@@ -90,6 +92,7 @@ def before_epoch(epoch, data, loader):
 def main():
     is_stream = HOW in (
         "shuffles_first",
+        "own_generator",
         "shuffles_its_share",
         "unsplit",
         "cuts_its_list",

@@ -1,5 +1,6 @@
 """Batch sizes where shapes vary, on the fake Runner. Each world's longest sample allows 60."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -21,7 +22,7 @@ def test_listed_lengths_give_the_longest_exactly(power):
 
     assert 50 <= record.dataloader["batch_size"] <= 54
     assert record.coverage.longest_length == world.lengths.max()
-    assert "not ruled out" not in wording.verdict(record) and record.status == "ok"
+    assert re.search(r"safe as far as rehearsed \([^)]*\)\.$", wording.verdict(record))
     assert "going by dataset.lengths" in wording.longest(record)
 
 

@@ -83,6 +83,15 @@ def test_both_loaders_share_one_memory_limit():
     assert [note for note in record.notes if "would not fit" in note]
 
 
+@pytest.mark.parametrize(("copied_mib", "workers"), [(900, range(1, 4)), (1, range(6, 12))])
+def test_room_is_left_for_what_workers_copy_of_a_large_dataset(copied_mib, workers):
+    proof = WorkerProof(READ, READ, READ, copied_bytes=copied_mib * MIB)
+
+    record, _ = tune(replace(PLAIN, proof=proof), world=World(host_bytes=4 * GIB))
+
+    assert validation(record)["num_workers"] in workers
+
+
 def test_workers_that_fail_are_given_up_for_fewer():
     record, _ = tune(replace(PLAIN, most_workers=3))
 
@@ -102,6 +111,20 @@ def test_a_sample_that_fails_only_in_our_workers_is_not_blamed_on_the_script():
 
     assert record.status == "ok" and not (record.other_loaders or record.findings)
     assert [note for note in record.notes if "sample-error" in note]
+
+
+def test_a_sample_that_failed_and_could_not_be_read_again_is_a_warning():
+    script = replace(PLAIN, bad_batch=40, fails_only_in_workers=True, has_time_to_reread=False)
+
+    record, _ = tune(script)
+
+    (finding,) = record.findings
+    assert (finding.code, finding.severity, finding.index) == (
+        "sample-error",
+        "warning",
+        BATCH * 40,
+    )
+    assert not record.other_loaders
 
 
 LOGS = replace(READ, changes=(StateChange("dataset.names", How.GROWN),))

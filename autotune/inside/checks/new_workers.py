@@ -22,6 +22,7 @@ from torch.utils.data._utils import worker as worker_state
 
 from autotune.inside import batches
 from autotune.inside.checks.reseeding import SeedWatch, generator_states
+from autotune.inside.checks.share_lists import held_lists
 from autotune.inside.hooks.code_names import is_endless
 from autotune.inside.hooks.digests import Sort
 from autotune.inside.hooks.settings import TorchLoader
@@ -73,6 +74,12 @@ def read_in_new_workers(
         heartbeat.progress += 1
     heartbeat.phase = phase
     return found + [None] * (len(request.roles) - len(found))
+
+
+def first_keys(loader: TorchLoader, count: int) -> list[Any]:
+    """Return the first indices that the loader's sampler draws."""
+    drawn = iter if loader.batch_sampler is None else chain.from_iterable
+    return list(islice(drawn(loader._index_sampler), count))
 
 
 def _as_it_is(read: Any) -> Any:
@@ -134,8 +141,10 @@ class RoleReader:
     def _read(self, role: WorkerRole) -> WorkerRead:
         info, before = self._start(role), self._state()
         hashes, first_samples, later_s, has_ended, has_drawn = list[Hashes](), [], 0.0, True, False
-        seeds, nones = SeedWatch(), 0
-        for sample, read_s in self._samples(seeds):
+        seeds, nones, source, lists = SeedWatch(), 0, self._source(), {}
+        for sample, read_s in self._samples(source, seeds):
+            if role.notes_lists and not hashes:
+                lists = held_lists(source)
             nones += sample is None
             later_s += read_s if hashes else 0.0
             has_drawn = has_drawn if hashes else _has_drawn_since(_BASE_SEED + role.seed)
@@ -150,7 +159,7 @@ class RoleReader:
         read = WorkerRead(tuple(hashes), collated, changes, code=code, has_ended=has_ended)
         read = replace(read, asks_num_workers=info.is_asked, draws_as_it_opens=has_drawn)
         read = replace(read, read_s=later_s / max(1, len(hashes) - 1), idle_seed=seeds.found)
-        read = replace(read, label_fields=_label_fields(first_samples))
+        read = replace(read, label_fields=_label_fields(first_samples), lists=lists)
         if 0 < nones < len(hashes):
             read = replace(read, empty_batch=self._empty_batch(nones / len(hashes), first_samples))
         return self._reopened(read, role, after) if self._is_stream else self._reread(read)
@@ -167,10 +176,14 @@ class RoleReader:
     def _state(self) -> State:
         return state_of(is_thorough=False, **self.roots)
 
-    def _samples(self, seeds: SeedWatch | None = None) -> Iterator[tuple[Any, float]]:
-        """A stream's later reads share one seed, so its samples do not depend on their order."""
+    def _source(self) -> Iterator[Any]:
         dataset = self.roots["dataset"]
-        source = chain(dataset) if self._is_stream else map(dataset.__getitem__, self.keys)
+        return chain(dataset) if self._is_stream else map(dataset.__getitem__, self.keys)
+
+    def _samples(
+        self, source: Iterator[Any], seeds: SeedWatch | None = None
+    ) -> Iterator[tuple[Any, float]]:
+        """A stream's later reads share one seed, so its samples do not depend on their order."""
         for position in range(self.request.reads):
             seed = 1 if self._is_stream else position
             with (
@@ -206,15 +219,16 @@ class RoleReader:
         if role != self.request.roles[0] or not (has_state or read.code.holds_iterator):
             return read
         _seed(role)
-        again = tuple(_hashes(sample) for sample, _ in islice(self._samples(), _MIN_READS))
+        samples = islice(self._samples(self._source()), _MIN_READS)
+        again = tuple(_hashes(sample) for sample, _ in samples)
         return replace(read, reopened=again, later_changes=self._state().changes_since(state))
 
     def _reread(self, read: WorkerRead) -> WorkerRead:
         if not any(one.how in (How.GROWN, How.EDITED) for one in read.changes):
             return read
         with contextlib.suppress(Exception):  # a first read may have used the sample up
-            times_s = [read_s for _, read_s in islice(self._samples(), 1, len(read.samples))]
-            return replace(read, reread_s=statistics.fmean(times_s))
+            samples = islice(self._samples(self._source()), 1, len(read.samples))
+            return replace(read, reread_s=statistics.fmean(read_s for _, read_s in samples))
         return read
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from autotune.core.errors import UsageError, headline
+from autotune.inside.hooks.time_ledger import CudaClock
 from autotune.wire.replies import DeviceInfo
 
 _CACHE_ALLOWANCE = 1.25  # of live tensors: reserved memory beyond this is given up under pressure
@@ -105,9 +106,7 @@ class Cuda(Device):
         )
 
     def mark(self) -> Any:
-        event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
-        event.record(torch.cuda.default_stream(self.handle))
-        return event
+        return CudaClock(torch.cuda, self.handle).mark()
 
     def between_s(self, earlier: Any, later: Any) -> float:
         return float(earlier.elapsed_time(later)) / 1000

@@ -11,7 +11,7 @@ from autotune.inside.guest.trainer import WatchedTrainer
 from autotune.inside.hooks.deliveries import COMPARED_ITERATIONS, DeliveryLog
 from autotune.inside.hooks.follower import follower
 from autotune.inside.hooks.ledger import LedgerRow
-from autotune.inside.hooks.time_ledger import WaitEnd
+from autotune.inside.hooks.time_ledger import Wait
 from autotune.inside.hooks.tracer import Tracer
 from autotune.inside.hooks.workers import WorkerSet, await_death
 from autotune.inside.patching import around
@@ -42,22 +42,6 @@ class WatchedIterator(NamedTuple):
     tracer: Tracer | None = None  # if it has no workers
 
 
-class Wait:
-    """Enters a wait in the time ledger. No error of the ledger's reaches the script."""
-
-    def __init__(self, row: LedgerRow, is_start: bool = False) -> None:
-        self._row, self._is_start, self._times = row, is_start, follower.ledger.times
-
-    def __enter__(self) -> None:
-        with _quietly:
-            self._times.begin_wait(self._row, self._is_start)
-
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        outcome = WaitEnd.STARTED if self._is_start else WaitEnd.BATCH
-        with _quietly:
-            self._times.end_wait(self._row, WaitEnd.END if error else outcome)
-
-
 def resting_tracer(workers: WorkerSet, fetcher: Any) -> Tracer:
     tracer = Tracer(workers.heartbeats, None, fetcher.dataset, is_guest=True)
     tracer.trace(fetcher)
@@ -81,7 +65,7 @@ def timed_next(
     waiter = workers.heartbeats.of(None)
     waiter.phase = Phase.WAITING
     try:
-        with Wait(watched.row):
+        with Wait(follower.ledger.times, watched.row):
             batch = own(iterator)
         waiter.progress += 1
         waiter.batches += 1

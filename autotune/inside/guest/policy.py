@@ -19,7 +19,6 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from autotune.inside.guest import applying, asked, recovery
 from autotune.inside.guest.copies import CopyKeeper
 from autotune.inside.guest.iterators import (
-    Wait,
     WatchedIterator,
     resting_tracer,
     timed_next,
@@ -37,6 +36,7 @@ from autotune.inside.hooks.other_work import (
 )
 from autotune.inside.hooks.patches import ByIdentity, is_being_spawned
 from autotune.inside.hooks.settings import Iterate, TorchLoader, length_of
+from autotune.inside.hooks.time_ledger import Wait
 from autotune.inside.hooks.workers import WorkerSet, with_workers, worker_sets
 from autotune.inside.patching import around
 from autotune.wire import real_run
@@ -160,7 +160,7 @@ class Guest(Policy):
         waiter = workers.heartbeats.of(None)
         is_borrowed, waiter.phase = not loader.num_workers, Phase.WAITING
         try:
-            with Wait(row, is_start=True):
+            with Wait(follower.ledger.times, row, is_start=True):
                 if live is not None:
                     return own(loader)
                 watched = WatchedIterator(state.mark, row, self._logs[row])

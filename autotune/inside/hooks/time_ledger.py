@@ -73,11 +73,11 @@ class CudaClock:
     """Marks the moments at which the device will have done the work that is queued so far."""
 
     def __init__(self, cuda: Any, device: torch.device) -> None:
-        self._cuda, self._stream = cuda, cuda.default_stream(device)
+        self._cuda, self._device = cuda, device
 
     def mark(self) -> Any:
         event = self._cuda.Event(enable_timing=True)
-        event.record(self._stream)
+        event.record(self._cuda.default_stream(self._device))
         return event
 
 
@@ -88,6 +88,7 @@ class TimeLedger:
         self.on_span: Callable[[TimeSpan], None] = lambda span: None
         self.is_in_thread = False  # some loader is read beside the training loop
         self._clock: CudaClock | None = None
+        self._has_device_failed = False
         self._span: TimeSpan | None = None
         self._cpu_s = 0.0
         self._waiting: list[Account] = []
@@ -119,11 +120,12 @@ class TimeLedger:
                 self._switch(TimeSpan(Doing.OTHER))
 
     def add_step(self, loss: Any) -> None:
-        """A loader that fetches ahead has ended before its last step. This makes no CUDA call."""
+        """A loader that fetches ahead has ended before its last step."""
         span, account = self._span, self._last_trained
         if span and span.doing is Doing.OTHER and account:
             span.doing, span.accounts, span.may_outlast_batch = Doing.WORKING, (account,), True
-        if not (self._clock or self.is_in_thread) and getattr(loss, "is_cuda", False):
+        can_use_events = not (self.is_in_thread or self._has_device_failed)
+        if not self._clock and can_use_events and getattr(loss, "is_cuda", False):
             self._clock = CudaClock(torch.cuda, loss.device)
 
     @contextlib.contextmanager
@@ -139,7 +141,9 @@ class TimeLedger:
                     self._switch(TimeSpan(span.doing, span.accounts))
 
     def _switch(self, new: TimeSpan) -> None:
-        new.began = time.perf_counter(), self._clock and self._clock.mark()
+        new.began = time.perf_counter(), None
+        with self._unless_device_fails():
+            new.began = new.began[0], self._clock and self._clock.mark()
         cpu_s, before_s = time.process_time(), self._cpu_s
         old, self._span, self._cpu_s = self._span, new, cpu_s
         if old:
@@ -147,16 +151,24 @@ class TimeLedger:
             self._unsettled.append((old, new.began))
         self.settle()
 
+    @contextlib.contextmanager
+    def _unless_device_fails(self) -> Iterator[None]:
+        """Go on with the host's clock. An error of the script's own comes back at its next call."""
+        try:
+            yield
+        except RuntimeError:
+            self._clock, self._has_device_failed = None, True
+
     def settle(self) -> None:
         while self._unsettled:
             span, (host_end, device_end) = self._unsettled[0]
             host_start, device_start = span.began
-            if not (device_start and device_end):
-                span.seconds = host_end - host_start
-            elif device_end.query():
-                span.seconds = device_start.elapsed_time(device_end) / 1000
-            else:
-                return
+            span.seconds = host_end - host_start
+            if device_start and device_end and not self._has_device_failed:
+                with self._unless_device_fails():
+                    if not device_end.query():
+                        return
+                    span.seconds = device_start.elapsed_time(device_end) / 1000
             self._unsettled.popleft()
             self._book(span)
 
@@ -173,3 +185,19 @@ class TimeLedger:
         self.on_span(span)
         if beyond_s:
             self.on_span(TimeSpan(Doing.OTHER, seconds=beyond_s))
+
+
+class Wait:
+    """Enters a wait in the time ledger. No error of the ledger's reaches the script."""
+
+    def __init__(self, times: TimeLedger, account: Account, is_start: bool = False) -> None:
+        self._times, self._account, self._is_start = times, account, is_start
+
+    def __enter__(self) -> None:
+        with contextlib.suppress(Exception):
+            self._times.begin_wait(self._account, self._is_start)
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        outcome = WaitEnd.STARTED if self._is_start else WaitEnd.BATCH
+        with contextlib.suppress(Exception):
+            self._times.end_wait(self._account, WaitEnd.END if error else outcome)

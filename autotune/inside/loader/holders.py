@@ -65,6 +65,11 @@ def find_holders(roots: Iterable[Any]) -> tuple[Holder, ...]:
     return tuple(ranked[:_MAX_HOLDERS])
 
 
+def reachable(roots: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    """Yield each object with its name, which may be empty. Long containers are not entered."""
+    return ((named.name, named.value) for named in _walk(roots, set()))
+
+
 def _together(holder: Holder, other: Holder | None) -> Holder:
     """Add up those of one name, as in the parts of a ConcatDataset."""
     if not other:

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Generator, Iterator
 from dataclasses import replace
-from itertools import islice, product
+from itertools import product
 from typing import Any
 
 from autotune.core import placeholders
@@ -16,7 +16,7 @@ from autotune.core.units import counted, format_size
 from autotune.findings import habits, held_back
 from autotune.findings.deliveries import Deliveries
 from autotune.findings.ranks import unequal_steps
-from autotune.findings.worker_proof import doubts_of
+from autotune.findings.worker_proof import doubts_of, is_unsplit
 from autotune.stages.context import Context
 from autotune.stages.rehearsal.epochs import Observations, Result, Results, Skipped
 from autotune.stages.rehearsal.result import RehearsedScript, ran_out
@@ -306,18 +306,21 @@ def _of_other_loaders(plan: RunScript, report: ScriptReport) -> Results:
         if not (times := seen.get(mark)):
             yield Skipped(f"the settings of another loader, of {mark.dataset}: it was not reached")
             continue
-        doubts = (
+        name, workers = loader_words(times.role, times.location), times.settings.num_workers
+        advice = "Take it out of other_loaders, or run `dltune profile` again."
+        doubts = [
             one for one in doubts_of(times.proof) if not one.allows(times.settings, times.own)
-        )
-        for doubt in islice(doubts, 1):
-            name = loader_words(times.role, times.location)
-            yield Cause(
-                "wrong-data",
-                f"The file's {doubt.setting} could change the data of {name}: {doubt.reason}.",
-                "Take it out of other_loaders, or run `dltune profile` again.",
-                severity="warning",
-                location=times.location,
+        ]
+        if workers > max(1, times.own.num_workers) and is_unsplit(times.proof):
+            what = (
+                f"The stream of {name} does not split itself, so the file's {workers} workers "
+                f"would deliver every sample {workers} times."
             )
+            yield Cause("wrong-data", what, advice, location=times.location)
+        elif doubts:
+            setting, reason = doubts[0].setting, doubts[0].reason
+            what = f"The file's {setting} could change the data of {name}: {reason}."
+            yield Cause("wrong-data", what, advice, severity="warning", location=times.location)
 
 
 def _not_reached(report: ScriptReport) -> Iterator[str]:

@@ -5,11 +5,11 @@ from typing import Literal
 
 from autotune.core.finding import Cause
 from autotune.core.sameness import Doubt, Keep
-from autotune.findings.overlap import MIN_SAMPLES, may_be_one_share, overlap
+from autotune.findings.overlap import MIN_SAMPLES, may_be_one_share, misshared_list, overlap
 from autotune.stages.rehearsal.data import SHARDING_REMEDY, SHUFFLING_REMEDY
 from autotune.stages.rehearsal.epochs import Results, Skipped
 from autotune.stages.rehearsal.worker_state import NewWorkers
-from autotune.wire.delivery import WorkerRead, WorkerRole
+from autotune.wire.delivery import LISTING_ROLES, WorkerRead, WorkerRole
 
 FIRST_READS = 256
 _MANY_READS, _MOST = 4096, 0.5
@@ -82,6 +82,19 @@ class ShareCheck:
 
     def _by_seed(self, first: WorkerRead) -> Results:
         """If each worker shuffles with its own seed before it takes its share, they overlap."""
+        if first.code.has_own_generator and (name := self._misshared_list()):
+            reason = f"each worker shuffles {name} in its own way"
+            cause = Cause(
+                "wrong-data",
+                f"Each worker shuffles {name} in its own way. If it then takes its share, workers "
+                "repeat some samples and leave others out.",
+                SHUFFLING_REMEDY,
+                severity="warning",
+                location=first.code.location,
+            )
+            yield from [cause] if self._count > 1 else ()
+            yield Doubt(Keep.READER_COUNT, reason, cause)
+            return
         if not first.draws_as_it_opens:
             return
         verdict = self._under_other_seeds(first)
@@ -95,6 +108,10 @@ class ShareCheck:
             )
         elif verdict != "fixed":
             yield from _unproved("a worker's share seems to depend on its random seed")
+
+    def _misshared_list(self) -> str | None:
+        """No seed of ours reaches a generator of its own, so look at what that has shuffled."""
+        return misshared_list([self._workers.read(roles, 1) for roles in LISTING_ROLES])
 
     def _under_other_seeds(self, first: WorkerRead) -> _Verdict:
         roles = [replace(self._role, seed=seed) for seed in _SEEDS]

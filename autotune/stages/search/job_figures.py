@@ -119,6 +119,9 @@ def warnings_on(verdict: Verdict) -> Iterator[Cause]:
     """The timed epochs are longer than the rehearsed ones, and may meet more."""
     if cause := verdict.failure:
         yield cause.but(severity="warning").with_remark("That was while its loop was being timed.")
+    for cause in verdict.unexplained:
+        remark = "That was with other settings, and there was no time to try it with your own."
+        yield cause.but(severity="warning").with_remark(remark)
 
 
 def notes_on(verdict: Verdict) -> Iterator[str]:

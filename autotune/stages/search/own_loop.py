@@ -1,7 +1,6 @@
 """Timing settings in a script's own loop, with a new launch for each measurement."""
 
 import math
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -53,11 +52,9 @@ class Difference:
 def estimate_s(
     epochs: Sequence[EpochTime], part: Callable[[EpochTime], float]
 ) -> tuple[float, float]:
-    """Return the mean and its error: the larger of the launches' own and their disagreement."""
+    """Return the mean and its error."""
     values = list(map(part, epochs))
-    own = math.hypot(*(one.relative_error * part(one) for one in epochs)) / len(epochs)
-    between = statistics.stdev(values) / math.sqrt(len(values)) if values[1:] else 0.0
-    return statistics.fmean(values), max(own, between)
+    return estimates.mean_and_error(values, [one.relative_error * part(one) for one in epochs])
 
 
 def total_s(epoch: EpochTime) -> float:
@@ -75,7 +72,7 @@ class OwnLoop:
         real_run: RealRun,
         burst_batches: float,
     ) -> None:
-        self._context, self._rehearsed, self._real_run = context, rehearsed, real_run
+        self._context, self.rehearsed, self._real_run = context, rehearsed, real_run
         self._plan = replace(
             plan, is_timed=True, survey_s=0.0, starting_s=0.0, reads_others_whole=False
         )
@@ -89,18 +86,22 @@ class OwnLoop:
         return [one for one in epochs if not one.is_disturbed] or epochs
 
     def can_time(self, settings: JobSettings) -> bool:
-        budget, longest_s = self._context.budget, self._context.pace.longest_timed_launch_s
-        return self._sized(settings)[1] <= min(longest_s, _BUDGET_SHARE * budget.left_s)
+        return self._sized(settings)[1] <= self._allowed_s
+
+    @property
+    def _allowed_s(self) -> float:
+        context = self._context
+        return min(context.pace.longest_timed_launch_s, _BUDGET_SHARE * context.budget.left_s)
 
     def measure(self, settings: JobSettings, proves: Sequence[LoaderMark] = ()) -> EpochTime:
         """Raises ``TrialFailed`` if the script fails, and ``OutOfTime`` if it would not end."""
         context, started_s = self._context, self._context.budget.elapsed_s
-        if not self.can_time(settings):
+        plan, expected_s = self._sized(settings)
+        if expected_s > self._allowed_s:
             raise OutOfTime
         context.log.doing(f"the script's own loop, with {settings.training}")
-        plan = replace(self._sized(settings)[0], proves=tuple(proves))
         self.last_tried = settings
-        answer = context.runner.run(plan)
+        answer = context.runner.run(replace(plan, proves=tuple(proves)))
         times = answer.reply.times if answer.reply else None
         epoch = scaled(times, answer.loads, self._real_run, is_timed=True)
         if not epoch:
@@ -112,10 +113,13 @@ class OwnLoop:
         return epoch
 
     def read_as_far(self, training: Settings, cost: LoaderCost, index: int) -> None:
-        """Read another loader up to a sample, with the script's own settings. It may raise."""
+        """Read another loader up to a sample, with the script's own settings.
+
+        Raises as ``measure`` does.
+        """
         batches = min(index // cost.times.batch_samples + 1, math.ceil(cost.pass_batches))
         if batches * cost.load_s > _BUDGET_SHARE * self._context.budget.left_s:
-            return
+            raise OutOfTime
         self.last_tried = settings = JobSettings(training)
         self._context.log.doing(f"reading sample {index} again, with the script's own settings")
         limits = ((cost.times.mark, batches),)
@@ -163,9 +167,9 @@ class OwnLoop:
 
     def _sized(self, settings: JobSettings) -> tuple[RunScript, float]:
         """Return the plan, and how long it should take."""
-        plan, (tuned, *others) = self._plan, self._rehearsed.loaders
+        plan, (tuned, *others) = self._plan, self.rehearsed.loaders
         outer = [one for one in others if one.times.role != "inner" and one.times.pass_count > 1]
-        rarest = min([1.0, *(one.times.passes_per_epoch for one in outer)])
+        rarest = min([1.0, *filter(None, (one.times.passes_per_epoch for one in outer))])
         epochs = min(plan.max_epochs, _MAX_EPOCHS, math.ceil(_PASSES / rarest))
         window_s = self._context.pace.timed_pass_s * _PASSES / max(_PASSES, epochs)
         batches, epoch_s = _window(tuned, settings.training, window_s, self._burst_batches)
@@ -176,8 +180,8 @@ class OwnLoop:
             if one.times.role == "training" and one.times.is_mid_epoch:
                 batches = max(batches, count)
             epoch_s += pass_s * one.times.passes_per_epoch
-        expected_s = epochs * (epoch_s + self._rehearsed.other_s)
-        costs = {mark: self._rehearsed.of(mark) for mark in given}
+        expected_s = epochs * (epoch_s + self.rehearsed.other_s)
+        costs = {mark: self.rehearsed.of(mark) for mark in given}
         sized = replace(
             plan,
             settings=settings.training,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -11,12 +11,10 @@ from typing import TYPE_CHECKING
 from autotune.core.answers import TrialFailed
 from autotune.core.errors import GuardRefused
 from autotune.core.finding import Cause
-from autotune.core.resources import RESOURCES
-from autotune.core.sameness import Doubt, Keep
-from autotune.findings.worker_proof import doubts_of
 from autotune.stages.context import Context
 from autotune.stages.rehearsal.rehearse import Rehearsal
-from autotune.stages.rehearsal.result import RehearsalResult
+from autotune.stages.rehearsal.result import RehearsalCutShort, RehearsalResult
+from autotune.stages.search.other_settings import WORTH_A_CHANGE, OtherSettings
 from autotune.stages.search.own_loop import Difference, JobSettings, OwnLoop
 from autotune.tune.epoch_time import EpochTime, RealRun, scaled
 from autotune.tune.loader_cost import RankHost
@@ -28,8 +26,7 @@ from autotune.wire.settings import Settings
 if TYPE_CHECKING:  # it imports Optuna, which `check` does without
     from autotune.stages.search.race import Race
 
-_WORTH_A_CHANGE = 0.015  # of an epoch for another loader, and of the training for the tuned one
-_REFINEMENTS, _ATTEMPTS = 2, 4
+_ATTEMPTS = 4
 
 
 @dataclass
@@ -45,6 +42,7 @@ class Verdict:
     room: Room = field(default_factory=Room)
     why_not: str | None = None
     failure: Cause | None = None  # of the pick, with the other loaders as the script has them
+    unexplained: Sequence[Cause] = ()  # failures with other settings, which may not be theirs
     gains: bool = True  # the tuned loader's settings do, or else they are needed
 
     @property
@@ -57,28 +55,24 @@ class Verdict:
 class WholeJob:
     def __init__(self, context: Context, race: Race) -> None:
         self._context, self._race = context, race
-        self._loop: OwnLoop | None = None
-        self._spaces: dict[LoaderMark, OtherSpace] = {}
-        self._rehearsed: EpochTime | None = None
-        self._room = Room()
+        self._others: OtherSettings | None = None
 
     def judge(self, pick: Settings, rehearsal: Rehearsal, result: RehearsalResult) -> Verdict:
         """``result`` is that of the ``rehearsal``, which the pick has passed."""
-        script, plain = result.script, Verdict(JobSettings(pick), result)
-        first = script and scaled(script.times, script.loads, self._run(result), is_timed=False)
+        context, script, real_run = self._context, result.script, self._run(result)
+        plain = Verdict(JobSettings(pick), result)
+        first = script and scaled(script.times, script.loads, real_run, is_timed=False)
         if not (script and first):
             return plain
-        plain.rehearsed = self._rehearsed = first
-        burst_batches = self._race.space.model.burst_batches(pick)
-        self._loop = self._loop or OwnLoop(
-            self._context, script.plan, first, self._run(result), burst_batches
-        )
-        self._room = _room(self._context, result)
-        self._context.log.begin("whole job")
+        if not self._others:
+            bursts = self._race.space.model.burst_batches(pick)
+            self._others = OtherSettings(OwnLoop(context, script.plan, first, real_run, bursts))
+        plain.rehearsed, plain.unexplained = first, self._others.unexplained
+        context.log.begin("whole job")
         plain.why_not = "that would have taken too much of the time"
         try:
-            with self._context.budget.reserving(0.0):
-                return self._tuned(plain, rehearsal)
+            with context.budget.reserving(0.0):
+                return _Judge(self._race, self._others, rehearsal, _room(context, result)).of(plain)
         except TrialFailed as failed:
             plain.why_not = f"it failed with {failed.cause.code} in longer epochs"
             plain.failure = failed.cause
@@ -92,22 +86,29 @@ class WholeJob:
         epochs = result.script.epochs if result.script else job.epochs
         return RealRun(host, epochs, job.steps_per_epoch, self._race.trials.seen_epoch_samples)
 
-    def _tuned(self, plain: Verdict, rehearsal: Rehearsal) -> Verdict:
+
+class _Judge:
+    """Judges one pick for the tuned loader, which has left ``room`` for the others."""
+
+    def __init__(self, race: Race, others: OtherSettings, rehearsal: Rehearsal, room: Room) -> None:
+        self._race, self._others, self._rehearsal, self._room = race, others, rehearsal, room
+        self._loop = others.loop
+
+    def of(self, plain: Verdict) -> Verdict:
         """Raises ``TrialFailed`` only for the pick, with the script's own other loaders."""
-        assert self._loop
         loop, pick = self._loop, plain.after.training
         baseline = JobSettings(self._race.baseline(pick))
         can_run = self._race.can_run(baseline.training) and loop.can_time(baseline)
-        timed = replace(plain, loop=loop, spaces=self._spaces, room=self._room, why_not=None)
+        timed = replace(plain, loop=loop, spaces=self._others.spaces, room=self._room, why_not=None)
         timed.before = baseline if can_run else None
         for _ in range(_ATTEMPTS):
             try:
-                if verdict := self._attempt(timed, rehearsal):
+                if verdict := self._attempt(timed):
                     return verdict
             except TrialFailed as failed:
                 assert loop.last_tried
                 if loop.last_tried.others:
-                    self._narrow(loop.last_tried, failed.cause)
+                    self._others.narrow(loop.last_tried, failed.cause)
                 elif loop.last_tried == plain.after:
                     raise
                 else:
@@ -115,77 +116,34 @@ class WholeJob:
         loop.once(plain.after)
         return timed
 
-    def _attempt(self, timed: Verdict, rehearsal: Rehearsal) -> Verdict | None:
+    def _attempt(self, timed: Verdict) -> Verdict | None:
         """Return None if the other loaders' settings have failed their rehearsal."""
-        before = timed.before or timed.after
-        self._find_spaces(before, timed)
-        after = self._confirmed(before, self._proposed(before, timed.after.training))
+        others, before, pick = self._others, timed.before or timed.after, timed.after.training
+        others.find_spaces(before, self._race.space.model, pick.multiprocessing_context)
+        after = self._confirmed(before, others.proposed(before, pick, self._room))
         verdict = replace(timed, after=after, gains=self._has_gained(before, after))
         if not (after.others and verdict.gains):
             return verdict
-        others = [as_wishes(self._spaces[mark].times, its) for mark, its in after.others]
-        verdict.rehearsal = rehearsal.with_other_loaders(tuple(others))
-        if cause := self._new_fault(timed.rehearsal, verdict.rehearsal):
-            self._narrow(after, cause)
+        wishes = tuple(as_wishes(others.spaces[mark].times, its) for mark, its in after.others)
+        try:
+            verdict.rehearsal = self._rehearsal.with_other_loaders(wishes)
+        except RehearsalCutShort as cut:
+            if cause := _new_finding(timed.rehearsal, cut.result):
+                others.narrow(after, cause)
+            raise
+        cause = _new_finding(timed.rehearsal, verdict.rehearsal)
+        if cause := cause or self._lack_of_room(timed.rehearsal, verdict.rehearsal):
+            others.narrow(after, cause)
         return None if cause else verdict
-
-    def _find_spaces(self, before: JobSettings, timed: Verdict) -> None:
-        """Find out, for each loader that is awaited, what workers would do to its data."""
-        assert self._loop and timed.rehearsed
-        least_s = _WORTH_A_CHANGE * timed.rehearsed.total_s
-        awaited = [one.times.mark for one in timed.rehearsed.loaders[1:] if one.wait_s > least_s]
-        if not (marks := [mark for mark in awaited if mark not in self._spaces]):
-            return
-        model, method = self._race.space.model, timed.after.training.multiprocessing_context
-        for cost in filter(None, map(self._loop.measure(before, marks).of, marks)):
-            doubts = tuple(doubts_of(cost.times.proof))
-            self._spaces[cost.times.mark] = OtherSpace(cost.times, model, method, doubts)
-
-    def _proposed(self, before: JobSettings, pick: Settings) -> JobSettings:
-        """Predict from the script's own settings, and again from what more workers then cost."""
-        assert self._loop
-        loop = self._loop
-        best = JobSettings(pick, tuple(self._best(loop.once(before))))
-        for _ in range(_REFINEMENTS):
-            timed = loop.once(best)
-            further = self._further(best, timed)
-            if further == best or not loop.can_time(further):
-                break
-            if loop.once(further).total_s >= timed.total_s:
-                break
-            best = further
-        return best
-
-    def _best(self, timed: EpochTime) -> Iterator[tuple[LoaderMark, Settings]]:
-        """They share the memory that is left, and the most awaited one comes first."""
-        room, costs = self._room, filter(None, map(timed.of, self._spaces))
-        for cost in sorted(costs, key=lambda one: -one.wait_s):
-            space, fed_s = self._spaces[cost.times.mark], timed.total_s - cost.wait_s
-            if (best := space.best(cost, fed_s, room)) != space.times.own:
-                room = room.less(space.needs(best))
-                yield cost.times.mark, best
-
-    def _further(self, settings: JobSettings, timed: EpochTime) -> JobSettings:
-        """Give more workers to a loader that is still awaited, if they are predicted to help."""
-        given, predicted = dict(settings.others), dict(self._best(timed))
-        for mark, now in given.items():
-            cost, more = timed.of(mark), predicted.get(mark, now)
-            if not cost or more.num_workers <= now.num_workers:
-                continue
-            saved_s = min(cost.wait_s, cost.predicted_wait_s(now)) - cost.predicted_wait_s(more)
-            if saved_s > _WORTH_A_CHANGE * timed.total_s:
-                given[mark] = more
-        return replace(settings, others=tuple(given.items()))
 
     def _savings(
         self, before: JobSettings, after: JobSettings
     ) -> dict[LoaderMark, tuple[Difference, float]]:
         """Return what each changed loader saves, and the least that is worth a change."""
-        assert self._loop
         loop, timed = self._loop, self._loop.once(after)
-        least_s = {mark: _WORTH_A_CHANGE * timed.total_s for mark, _ in after.others}
+        least_s = {mark: WORTH_A_CHANGE * timed.total_s for mark, _ in after.others}
         if self._may_go_back(before, after):
-            least_s[timed.loaders[0].times.mark] = _WORTH_A_CHANGE * timed.training_s
+            least_s[timed.loaders[0].times.mark] = WORTH_A_CHANGE * timed.training_s
         return {
             mark: (loop.difference(before, after, partial(EpochTime.time_with_s, mark=mark)), least)
             for mark, least in least_s.items()
@@ -193,7 +151,6 @@ class WholeJob:
 
     def _has_gained(self, before: JobSettings, after: JobSettings) -> bool:
         """Whether the tuned loader's settings have, or else are needed."""
-        assert self._loop
         if not self._may_go_back(before, after):
             return True
         mark = self._loop.once(after).loaders[0].times.mark
@@ -208,7 +165,6 @@ class WholeJob:
 
     def _confirmed(self, before: JobSettings, after: JobSettings) -> JobSettings:
         """Return the settings without those of other loaders that gained nothing."""
-        assert self._loop
         while after != before:
 
             def is_undecided(after: JobSettings = after) -> bool:
@@ -223,42 +179,19 @@ class WholeJob:
             after = after.without(idle)
         return after
 
-    def _new_fault(self, before: RehearsalResult, after: RehearsalResult) -> Cause | None:
-        assert before.script
-        known = {(one.code, one.severity) for one in before.findings}
-        for one in after.findings:
-            if one.severity != "info" and (one.code, one.severity) not in known:
-                return one
-        if not after.script:
+    def _lack_of_room(self, before: RehearsalResult, after: RehearsalResult) -> Cause | None:
+        if not (before.script and after.script):
             return Cause("script-error", "The script's own epochs did not run.", "")
         if after.script.peak.peak_bytes - before.script.peak.peak_bytes > self._room.host_bytes:
             what = "Beside the training loader's workers, they would not fit in host memory."
             return Cause("host-memory", what, "")
         return None
 
-    def _require_sound(self, pick: Settings, mark: LoaderMark, cause: Cause) -> None:
-        """Raise if a sample also fails with the script's own settings, which read less far."""
-        assert self._loop
-        cost = self._rehearsed and self._rehearsed.of(mark)
-        if cost and cause.other_loader and cause.names_a_sample and cause.index is not None:
-            self._loop.read_as_far(pick, cost, cause.index)
 
-    def _narrow(self, failed: JobSettings, cause: Cause) -> None:
-        """Take fewer workers where a resource ran out. Otherwise give up one change at a time."""
-        at_fault = cause.other_loader and cause.other_loader.location
-        spaces = [(self._spaces[mark], settings) for mark, settings in failed.others]
-        named = [one for one in spaces if one[0].times.location == at_fault]
-        reason = f"that failed a rehearsal with {cause.code}"
-        for space, settings in named or spaces:
-            self._require_sound(failed.training, space.times.mark, cause)
-            keep = Keep.WORKER_COUNT
-            if settings.persistent_workers > space.times.own.persistent_workers:
-                keep = Keep.NO_PERSISTENCE
-            if cause.code in RESOURCES and settings.num_workers > 1:
-                space = replace(space, max_workers=settings.num_workers // 2)
-            else:
-                space = replace(space, doubts=(Doubt(keep, reason, cause), *space.doubts))
-            self._spaces[space.times.mark] = space
+def _new_finding(before: RehearsalResult, after: RehearsalResult) -> Cause | None:
+    known = {(one.code, one.severity) for one in before.findings}
+    problems = (one for one in after.findings if one.severity != "info")
+    return next((one for one in problems if (one.code, one.severity) not in known), None)
 
 
 def _room(context: Context, result: RehearsalResult) -> Room:

@@ -4,10 +4,10 @@ import contextlib
 import random
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
-from autotune.inside.checks.new_workers import read_in_new_workers
+from autotune.inside.checks.new_workers import first_keys, read_in_new_workers
 from autotune.inside.hooks import identities
 from autotune.inside.hooks.deliveries import DeliveryLog
 from autotune.inside.hooks.ledger import LedgerRow
@@ -118,8 +118,7 @@ class RehearsedDeliveries:
             return
         self._compared, self._comparisons = now, self._comparisons + 1
         if is_first and has_sampler(loader):
-            drawn = iter if loader.batch_sampler is None else chain.from_iterable
-            self._keys = list(islice(drawn(loader._index_sampler), _COMPARED_READS))
+            self._keys = first_keys(loader, _COMPARED_READS)
         roles = (WorkerRole(),) * (2 if is_first else 1)  # twice, to learn which fields repeat
         request = ReadInNewWorkers(
             self._row.use.settings, roles, _COMPARED_READS, self._comparing_s, _TIMEOUT_S

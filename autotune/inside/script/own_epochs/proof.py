@@ -1,14 +1,14 @@
 """Reading another loader's samples in new processes, to learn whether workers would change them."""
 
 from dataclasses import replace
-from itertools import chain, islice
 
 from torch.utils.data import IterableDataset
 
-from autotune.inside.checks.new_workers import read_in_new_workers
+from autotune.inside.checks.new_workers import first_keys, read_in_new_workers
 from autotune.inside.hooks.settings import TorchLoader
+from autotune.inside.loader.copied_objects import copied_bytes
 from autotune.inside.loader.trial_tracer import seeded
-from autotune.wire.delivery import ReadInNewWorkers, WorkerRead, WorkerRole
+from autotune.wire.delivery import LISTING_ROLES, ReadInNewWorkers, WorkerRead, WorkerRole
 from autotune.wire.heartbeat import Heartbeat
 from autotune.wire.settings import Settings
 from autotune.wire.times import WorkerProof
@@ -20,9 +20,8 @@ _AT_ONCE = 3
 def worker_proof(loader: TorchLoader, settings: Settings, heartbeat: Heartbeat) -> WorkerProof:
     """Call this before the trainer has read from it. ``settings`` say how workers are started."""
     is_stream = isinstance(loader.dataset, IterableDataset)
-    drawn = iter if loader.batch_sampler is None else chain.from_iterable
     with seeded(0):
-        keys = [] if is_stream else list(islice(drawn(loader._index_sampler), _READS))
+        keys = [] if is_stream else first_keys(loader, _READS)
     count = _STREAM_READS if is_stream else len(keys)
 
     def read(*roles: WorkerRole) -> list[WorkerRead | None]:
@@ -31,9 +30,12 @@ def worker_proof(loader: TorchLoader, settings: Settings, heartbeat: Heartbeat) 
         return read_in_new_workers(loader, keys, request, heartbeat)
 
     in_worker, again, in_trainer = read(WorkerRole(), WorkerRole(), WorkerRole(num_workers=0))
-    proof = WorkerProof(in_worker, again, in_trainer)
+    proof = WorkerProof(in_worker, again, in_trainer, copied_bytes=copied_bytes(loader.dataset))
     if is_stream:
-        return replace(proof, shares=tuple(read(WorkerRole(0, 2), WorkerRole(1, 2))))
+        proof = replace(proof, shares=tuple(read(WorkerRole(0, 2), WorkerRole(1, 2))))
+        if in_worker and in_worker.code.has_own_generator:
+            return replace(proof, listings=tuple(tuple(read(*roles)) for roles in LISTING_ROLES))
+        return proof
     if in_worker and in_worker.changes:
         return replace(proof, backwards=read(WorkerRole(backwards=len(in_worker.samples)))[0])
     return proof

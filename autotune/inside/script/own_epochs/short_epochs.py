@@ -1,6 +1,5 @@
 """The policy that times a script's own loop, validation and saving, on shortened epochs."""
 
-import contextlib
 import math
 import sys
 import time
@@ -25,7 +24,7 @@ from autotune.inside.hooks.settings import (
     length_of,
     only_groups_indices,
 )
-from autotune.inside.hooks.time_ledger import WaitEnd
+from autotune.inside.hooks.time_ledger import Wait
 from autotune.inside.hooks.workers import HeartbeatPool, deaths
 from autotune.inside.link import Link
 from autotune.inside.loader.base import END
@@ -149,7 +148,7 @@ class ShortEpochs(ScriptPolicy):
         running.limit, running.planned_batches = limit, limit or length or math.inf
         cut = None if state.is_tuned and self._facts.never_ends else limit
         running.timed = self._new_pass(loader, state, length, cut)
-        with self._waiting(running.timed, is_start=True):
+        with Wait(follower.ledger.times, running.timed, is_start=True):
             if not state.is_tuned and (row.use.trains or self._has_stepped):
                 is_mid_epoch = row.use.is_mid_epoch or self._tuned_left > 0 or row.use.trains
                 row.update(is_mid_epoch=is_mid_epoch)
@@ -163,14 +162,14 @@ class ShortEpochs(ScriptPolicy):
 
         def get_next(batches: ScriptIterator) -> Any:
             assert batches.own is not None
-            with self._waiting(timed), follower.looking_away():
+            with Wait(follower.ledger.times, timed), follower.looking_away():
                 batch = next(batches.own)
             self._keeper.add_batch(timed, batch, 1, self._epoch)
             return batch
 
         timed = self._new_pass(loader, state, length_of(loader), None)
         batches = ScriptIterator(get_next, loader, state)
-        with self._waiting(timed, is_start=True):
+        with Wait(follower.ledger.times, timed, is_start=True):
             batches.own = own(loader)
         return batches
 
@@ -193,16 +192,6 @@ class ShortEpochs(ScriptPolicy):
                 log.update(proof=worker_proof(loader, settings, self.connect().heartbeat))
         return self._keeper.new_pass(log, state, self._epoch, length, limit)
 
-    @contextlib.contextmanager
-    def _waiting(self, timed: PassLog, is_start: bool = False) -> Iterator[None]:
-        times, outcome = follower.ledger.times, WaitEnd.END
-        times.begin_wait(timed, is_start)
-        try:
-            yield
-            outcome = WaitEnd.STARTED if is_start else WaitEnd.BATCH
-        finally:
-            times.end_wait(timed, outcome)
-
     def _leave_to_script(self) -> None:
         self.connect().heartbeat.phase = Phase.BETWEEN if self._has_stepped else Phase.STARTING
 
@@ -221,7 +210,7 @@ class ShortEpochs(ScriptPolicy):
         if row.is_tuned and self._has_stepped:
             self._stop_if_over()
         assert running.timed
-        with self._waiting(running.timed):
+        with Wait(follower.ledger.times, running.timed):
             batch, indices = self._take(running)
         self._keeper.add_batch(running.timed, batch, samples_in(batch, indices), self._epoch)
         self._on_batch(running, batch, indices)
