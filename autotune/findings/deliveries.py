@@ -66,12 +66,15 @@ class Deliveries:
                 continue
             is_tuned = not first.loader
             is_meant_to_differ = first.is_shuffled or (is_tuned and (is_shuffled or counter))
+            # A count that is kept may move only at the stream's end, which a short epoch lacks.
+            is_kept = all(row.has_old_workers or not row.workers for row in rows[1:])
+            may_differ_later = is_tuned and counter and is_kept and first.use.cut_to
             if first.use.trains and (undrawn := coverage.undrawn_samples(first)):
                 yield undrawn
             known_samples = stream_samples if is_tuned and not counter else 0
             if _begin_alike(rows) and (early := coverage.restarts_early(rows, known_samples)):
                 yield early
-            elif is_meant_to_differ and _repeats_order(rows):
+            elif is_meant_to_differ and not may_differ_later and _repeats_order(rows):
                 is_set = len({row.sampler_epoch for row in rows if row.first_batches}) > 1
                 lacks_call, name = first.has_set_epoch and not is_set, loader_name(first.use)
                 cause = repeated_order(name, lacks_call, counter if is_tuned else None)

@@ -35,7 +35,7 @@ from autotune.wire.replies import (
     ScriptEnded,
     Workload,
 )
-from autotune.wire.requests import Measure, ReplyT, Request, TimeStep
+from autotune.wire.requests import Measure, ReplyT, Request, RunEpoch, TimeStep
 from autotune.wire.script_epochs import ScriptReport
 
 # Called at every poll with the processes' states. It may raise to end the wait.
@@ -107,7 +107,9 @@ class Session:
         self.monitor.reset(tolerant=getattr(request, "mode", None) is Mode.TOLERANT)
         for process in self.monitor.processes():
             system.forget_peak(process.pid)
-        cpus = CpuWatch(os.getpid()) if isinstance(request, Measure | TimeStep) else None
+        is_long = isinstance(request, RunEpoch) and request.pauses > 1
+        is_timed = isinstance(request, Measure | TimeStep)
+        cpus = CpuWatch(os.getpid()) if is_timed or is_long else None
         self._clock = AwakeClock()
         self._send_all(request)
         try:

@@ -216,3 +216,14 @@ def test_a_stream_is_endless_only_if_its_code_cannot_return():
         yield from __import__("itertools").count()
 
     assert [is_endless(one.__code__) for one in (for_ever, once, counting)] == [True, False, None]
+
+
+@pytest.mark.parametrize(("value", "changes"), [(2, [("dataset.strength", How.NUMBER)]), (1, [])])
+def test_an_attribute_that_takes_the_place_of_its_classs_is_compared_with_that(value, changes):
+    dataset = Photos()
+    before = state_of(dataset=dataset)
+
+    dataset.strength = value
+
+    found = state_of(dataset=dataset).changes_since(before)
+    assert [(one.path, one.how) for one in found if one.is_surely_a_setting] == changes

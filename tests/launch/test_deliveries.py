@@ -67,6 +67,7 @@ FAULTS = [
 ]
 HEALTHY = [
     *(changing(how, "2p") for how in ("unread", "peeks", "idle_library", "shuffles_its_share")),
+    *(changing("counts_at_its_end", workers) for workers in ("2p", "0")),
     changing("method", "2"),
     changing("mid_epoch", "0"),
     case("ok_mosaic_shared_flag", epochs=12, loader=PERSISTENT),

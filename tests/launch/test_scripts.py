@@ -106,6 +106,32 @@ def test_a_loader_with_its_own_iterator_is_tuned(folder, loader):
     assert "SlowToRead(), 16" in source_at(result.record["loader_location"])
 
 
+CHANGES_BETWEEN_EPOCHS = """
+import rich_targets, variations
+class Rows(rich_targets.SlowToRead):
+    level = 0
+    def __getitem__(self, index):
+        inputs, label = super().__getitem__(index)
+        return inputs + self.level, label
+if __name__ == "__main__":
+    loader, model = rich_targets.NeverRestarts(Rows(), 16), variations.linear()
+    for epoch in range(100):
+        loader.dataset.level = epoch
+        for inputs, _ in loader:
+            model(inputs).sum().backward()
+"""
+
+
+@pytest.mark.faults(weight=3)
+def test_workers_that_would_never_restart_are_not_added_where_the_loop_changes_the_data(folder):
+    (folder / "own.py").write_text(CHANGES_BETWEEN_EPOCHS)
+
+    result = tune(folder, "own.py", options=(*SHORT, "--num-workers", "0,4"))
+
+    assert (result.status, result.record["dataloader"]["num_workers"]) == (0, 0), result
+    assert "dataset.level" in result.stderr
+
+
 TWO_LOADERS = """
 import torch
 from workloads import Light, fast_device
@@ -122,11 +148,10 @@ while True:
 def test_one_of_several_loaders_can_be_chosen(folder):
     (folder / "two.py").write_text(TWO_LOADERS)
 
-    unchosen = tune(folder, "two.py")
+    unchosen = tune(folder, "two.py", options=(*SHORT, "--num-workers", 0))
     chosen = tune(folder, "two.py", options=(*SHORT, "--loader", "two.py:6", "--num-workers", 0))
 
-    assert unchosen.status == 2
-    assert all(words in unchosen.stderr for words in ("two.py:5", "two.py:6", "--loader FILE:LINE"))
+    assert unchosen.record["loader_location"].endswith("two.py:5"), unchosen
     assert chosen.record["dataloader"]["batch_size"] == 16, chosen
 
 

@@ -104,7 +104,8 @@ def test_kept_workers_give_the_rate_of_new_ones(tmp_path, workers, target, ranks
     assert result.status == 0 and len(rates) >= 2, result
     # Batches that were queued between the runs would beat what the sleeps allow.
     assert max(rates) < 1.1 * ranks / 0.004
-    assert 0 < len(list(workers.iterdir())) <= 3 * ranks
+    # Each rank measures, profiles and rehearses. One more sees what a new worker changes.
+    assert 0 < len(list(workers.iterdir())) <= 3 * ranks + 1
 
 
 @pytest.mark.faults

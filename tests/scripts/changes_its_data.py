@@ -50,11 +50,14 @@ class Mixer:
 class Shards(IterableDataset):
     def __init__(self):
         self.shards, self.once = list(range(64)), (n for n in range(600))
+        self.passes = 0
 
     def __iter__(self):
         info, shards = get_worker_info(), list(self.shards)
         if HOW in ("shuffles_first", "unsplit"):
             random.shuffle(shards)
+        if HOW == "counts_at_its_end":
+            random.Random(self.passes).shuffle(shards)
         if HOW == "own_generator":
             random.Random().shuffle(shards)
         if info and HOW != "unsplit":
@@ -67,6 +70,8 @@ class Shards(IterableDataset):
         for row in self.once if HOW == "one_shot" else rows:
             time.sleep(0.001)
             yield torch.full((1, 8, 8), row / 64_000) + torch.rand(()), row
+        if HOW == "counts_at_its_end":
+            self.passes += 1
 
 
 def before_epoch(epoch, data, loader):
@@ -93,6 +98,7 @@ def main():
     is_stream = HOW in (
         "shuffles_first",
         "own_generator",
+        "counts_at_its_end",
         "shuffles_its_share",
         "unsplit",
         "cuts_its_list",

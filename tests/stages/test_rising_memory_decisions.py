@@ -325,3 +325,24 @@ def test_a_buffer_that_fills_over_a_scripts_epochs_is_no_leak_if_it_fits(capacit
     causes = causes_in(own_epochs(script)[0])
 
     assert [(one.code, one.location) for one in causes] == [(code, "d.py:7") for code in codes]
+
+
+@pytest.mark.parametrize(("is_busy", "long_epochs"), [(True, 2), (False, 1)])
+def test_a_long_epoch_that_other_programs_kept_short_is_run_again(is_busy, long_epochs):
+    context = context_for(World(cache_bytes=MIB, samples=1_000_000))
+    own_answer, asked = context.runner._answer, []
+
+    def answer_briefly(request):
+        answer = own_answer(request)
+        if isinstance(getattr(request, "order", None), UnreadBatches) and not request.order.start:
+            asked.append(request.max_s)
+            if len(asked) == 1:
+                return replace(answer, readings=answer.readings[:2], is_disturbed=is_busy)
+        return answer
+
+    context.runner._answer = answer_briefly
+    record = check_settings(context, Config(dataloader=RESTARTING.dataloader()), Gate())
+
+    assert len(asked[:2]) == long_epochs
+    assert bool(record.findings) == is_busy
+    assert any("slow leaks" in one for one in record.skipped_checks) != is_busy

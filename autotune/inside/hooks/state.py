@@ -59,7 +59,7 @@ class State:
         """Return the outermost parts that differ, those that surely matter first."""
         changed: dict[str, How | None] = {}  # None within a part that has changed
         for path, either in (self.parts | before.parts).items():
-            old, new = before.parts.get(path), self.parts.get(path)
+            old, new = before._part_or_default(path, either), self.parts.get(path)
             if either.parent in changed:
                 changed[path] = None
             elif not (old and new) or new.differs_from(old):
@@ -67,9 +67,16 @@ class State:
         found = [self._change(path, how, before) for path, how in changed.items() if how]
         return tuple(sorted(found, key=lambda one: not one.is_surely_a_setting)[:_MAX_CHANGES])
 
+    def _part_or_default(self, path: str, like: Part) -> Part | None:
+        """An attribute that an object does not have yet may have a value in its class."""
+        if path in self.parts or not like.parent or like.parent not in self.parts:
+            return self.parts.get(path)
+        paths = (f"{kind.__name__}.{like.name}" for kind in self.parts[like.parent].kind.__mro__)
+        return next(filter(None, map(self.parts.get, paths)), None)
+
     def _change(self, path: str, how: How, before: "State") -> StateChange:
-        old, new = before.parts.get(path), self.parts.get(path)
-        part = new or before.parts[path]
+        part = (new := self.parts.get(path)) or before.parts[path]
+        old = before._part_or_default(path, part)
         is_read = self.is_read_by_user(part) or before.is_read_by_user(part)
         size_before, size_after = (one.digest.size if one else 0 for one in (old, new))
         callers = [one for one in running_frames() if is_users_file(one.f_code.co_filename)]

@@ -210,10 +210,12 @@ class DataCheck:
             yield Provisional(cause, Unless.LOOP_IS_SEEN)
 
     def _repeated_order(self, state: WorkerStateCheck) -> Results:
+        """A count that is kept may move only at the stream's end, which a short epoch lacks."""
         first, second, counter = self._first, self._second, state.epoch_counter
         fields = wrong_data.varying_fields(first)
         if (
             counter
+            and self._settings.restarts_workers
             and fields
             and set(wrong_data.repeated_across_epochs(first, second, fields)) == fields
         ):

@@ -82,6 +82,7 @@ class Observations:
     batches_by_rank: tuple[int, ...] = ()  # in a real epoch, at least, if they are unequal
     session_steps: int = 0  # when a process failed
     shapes_vary: bool = False
+    is_host_busy: bool = False  # with other programs
     is_used_up: bool = False  # the stream gives nothing in a second epoch
     lengths: list[Lengths] = field(default_factory=list)
     memory: MemoryLog = field(default_factory=MemoryLog)
@@ -201,6 +202,12 @@ class EpochRunner:
         self.seen.long_epoch = answer.reply
         return answer
 
+    def forget_long_epoch(self, earlier_readings: int) -> None:
+        """Let another one take its place."""
+        seen = self.seen
+        del seen.readings[earlier_readings:]
+        seen.covered_samples, seen.memory = 0, MemoryLog()
+
     def start_only(self, request: RunEpoch) -> EpochReport:
         """Run an epoch that is there for its start alone, and leave it out of the measurements."""
         self.seen.epoch_starts = max(self.seen.epoch_starts, request.epoch)
@@ -230,6 +237,7 @@ class EpochRunner:
         self.context.cpus.add(seen.settings, answer.readings, seen.setup)
         seen.memory.add(answer, is_new)
         seen.peak = seen.peak.highest(answer.peak)
+        seen.is_host_busy |= answer.is_disturbed
         seen.shapes_vary |= bool(answer.lengths)
         if is_new or seen.setup.workload.can_replay:  # a stream's repeats cannot be told apart
             seen.lengths += answer.lengths

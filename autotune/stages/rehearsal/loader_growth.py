@@ -52,7 +52,7 @@ class LoaderGrowth:
         growths, log = self._table.growths(), self._seen.memory
         readers = max(1, self._settings.num_workers) * self._seen.setup.job.ranks_per_node
         if not any(one.field == HOST_MEMORY.owners[self._reader] for one in growths):
-            growths += filter(None, [log.unnoticed(self._reader, readers, self._has_few_readings)])
+            growths += filter(None, [log.unnoticed(self._reader, readers, self.has_few_readings)])
         for growth in growths:
             if growth.owner is self._reader and growth.resource is not DEVICE_MEMORY:
                 parts = list(log.explain(growth, first.usage, readers))
@@ -63,7 +63,7 @@ class LoaderGrowth:
                 yield growth
 
     @property
-    def _has_few_readings(self) -> bool:
+    def has_few_readings(self) -> bool:
         """Whether the long epoch was stopped before it had read much more than fills the queues."""
         report, reads = self._seen.long_epoch, sorted({row.reads for row in self._table.fresh})
         if not (report and reads) or report.complete:
@@ -177,7 +177,7 @@ class LoaderGrowth:
 
     def unproven_caches(self) -> Iterator[str]:
         """Say what is still rising, and has passed on a prediction or for want of a length."""
-        if self._has_few_readings and not self.projection.rises and not self._has_run_out:
+        if self.has_few_readings and not self.projection.rises and not self._has_run_out:
             yield "slow leaks: there was time to read little more than fills the queues"
         for cache in self._caches():
             yield from self._could_be_a_leak(cache)

@@ -30,6 +30,7 @@ from autotune.wire.replies import Fingerprint
 from autotune.wire.settings import Settings
 
 _BUDGET_SHARE = 0.7  # of what is left, at most
+_BUSY_HOST = 4  # times as long, that the same work may then take
 # Shares of the allowance.
 _SCRIPT_SHARE, _STARTS_SHARE, _MIN_LONG_EPOCH_SHARE, _REPLAY_SHARE = 0.5, 0.25, 0.4, 0.2
 _COMPARISON_SHARE, _COMPARISONS = 0.04, 3  # for each read without workers, and how many are usual
@@ -122,7 +123,7 @@ class Rehearsal:
             yield failed.cause
         comparing_s = _COMPARISONS * _COMPARISON_SHARE * allowance_s if noted else 0.0
         left_s = allowance_s - self._epochs.elapsed_s - comparing_s
-        yield from self._long_epoch.run(max(left_s, _MIN_LONG_EPOCH_SHARE * allowance_s))
+        yield from self._run_long_epoch(max(left_s, _MIN_LONG_EPOCH_SHARE * allowance_s))
         if self._errors():
             return
         growth.replay_reads(self._epochs, _REPLAY_SHARE * allowance_s)
@@ -137,6 +138,16 @@ class Rehearsal:
             yield from self._samples.check_longest()
         yield from self._samples.check_rereading()
         yield from self._samples.check_loss(has_errors=bool(self._errors()))
+
+    def _run_long_epoch(self, allowance_s: float) -> Results:
+        """Other programs may leave it too few reads to show a trend. Then begin it again."""
+        seen, earlier = self._seen, len(self._seen.readings)
+        yield from self._long_epoch.run(allowance_s)
+        is_too_short = seen.is_host_busy and LoaderGrowth(seen).has_few_readings
+        if is_too_short and not (self._full or self._errors()):
+            self._epochs.forget_long_epoch(earlier)
+            self._context.runner.restart(self._settings)
+            yield from self._long_epoch.run(_BUSY_HOST * allowance_s)
 
     def _check_sameness(self, noted: list[list[Fingerprint]]) -> Results:
         context, long, settings = self._context, self._long_epoch, self._settings
@@ -160,7 +171,8 @@ class Rehearsal:
     @property
     def _starting_s(self) -> float:
         most_s = _BUDGET_SHARE * self._context.budget.left_s / 2
-        return most_s if self._full else min(most_s, self._context.pace.epoch_starts_s)
+        usual_s = self._context.pace.epoch_starts_s * (_BUSY_HOST if self._seen.is_host_busy else 1)
+        return most_s if self._full else min(most_s, usual_s)
 
     def _decided(self) -> Results:
         """Yield the results of the loader's checks, less those that the script has overruled."""

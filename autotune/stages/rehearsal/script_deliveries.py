@@ -1,5 +1,6 @@
 """What the delivery ledger shows of a script's own epochs."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 from autotune.core.finding import Cause, errors_in
@@ -96,7 +97,11 @@ class ScriptDeliveries:
     @property
     def has_shown_epochs(self) -> bool:
         """Whether it is known what the loop does between two epochs."""
-        return len(self._tuned) > 1 or self._has_one_epoch
+        report = self._report
+        use = report.loaders[0] if report else None
+        # One iteration may span them all. Its state is compared at each power of two.
+        spans_epochs = use and use.delivered >= 2 * (use.cut_to or use.batches or math.inf)
+        return len(self._tuned) > 1 or self._has_one_epoch or bool(spans_epochs)
 
     @property
     def rebuilds_loader(self) -> bool:

@@ -1,6 +1,7 @@
 """What a rehearsal adds to a loader's rows of the delivery ledger: state, draws and steps."""
 
 import contextlib
+import math
 import random
 from collections.abc import Iterator
 from functools import partial
@@ -95,8 +96,9 @@ class RehearsedDeliveries:
             self._log.note()
             self._log.update(draws=None)
             self._pending_draws = None
-        # A stream's last batch is not known, so look ever more rarely.
-        is_due = running.planned_batches == float("inf") and running.delivered.bit_count() == 1
+        # A stream's last batch is not known, and an endless sampler has none: look ever less.
+        has_end = running.delivered <= running.planned_batches < math.inf
+        is_due = not has_end and running.delivered.bit_count() == 1
         if running.delivered > 1 and (is_due or running.delivered == running.planned_batches):
             self._at_last_batch = now = state_of(**roots_of(running.loader))
             if running.workers.processes:
@@ -117,7 +119,7 @@ class RehearsedDeliveries:
         if not (is_first or now.changes_since(self._compared)):
             return
         self._compared, self._comparisons = now, self._comparisons + 1
-        if is_first and has_sampler(loader):
+        if is_first and self._row.use.can_replay:
             self._keys = first_keys(loader, _COMPARED_READS)
         roles = (WorkerRole(),) * (2 if is_first else 1)  # twice, to learn which fields repeat
         request = ReadInNewWorkers(
