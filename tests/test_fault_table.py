@@ -240,6 +240,7 @@ ROWS = [
     Row("variations:SlowToFillCache", pick=fed_by_workers, loader=PERSISTENT, job={**TWO_GIB, "num_workers": 2}, is_read_whole=False),
     Row("variations:MixesWithTheLastSample"),
     Row("variations:ShufflingStream", pick=fed_by_workers, job={"args": {"when": "after"}}),
+    Row("variations:ShufflingStream", pick=fed_by_workers, loader={"num_workers": 10}, job={"args": {"when": "after"}, "num_workers": 10}),  # each has one label
     Row("variations:ShufflingStream", pick=fed_by_workers, job={"args": {"when": "with-replacement"}}),
     Row("variations:SharedArchive", pick=fed_by_workers, job={"args": {"guard": "locked"}}),
     Row("variations:OneSlowSample"),

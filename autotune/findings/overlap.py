@@ -17,13 +17,21 @@ def _columns(samples: Sequence[Hashes]) -> dict[str, list[int | None]]:
 
 
 def overlap(left: WorkerRead, right: WorkerRead, share: float = 0.0) -> bool:
-    """Whether two workers have yielded the same samples, by any field that tells samples apart."""
-    ours, theirs = _columns(left.samples[1:]), _columns(right.samples[1:])
+    """Whether two workers have yielded the same samples, by any field that tells samples apart.
+
+    Where inputs are equal and their labels differ, they are two samples.
+    """
+    ours, labels = _columns(left.samples[1:]), sorted(left.label_fields)
+
+    def labelled(read: WorkerRead, name: str) -> set[tuple[int | None, ...]]:
+        fields = [name] if name in labels else [name, *labels]
+        return {tuple(map(one.get, fields)) for one in read.samples[1:]}
+
     whole = [{tuple(one.items()) for one in read.samples[1:]} for read in (left, right)]
     if left.samples[1:] and whole[0] == whole[1] and len(whole[0]) > 1:
         return True
     for name, values in ours.items():
-        common = len(set(values) & set(theirs.get(name, ())))
+        common = len(labelled(left, name) & labelled(right, name))
         tells_apart = len(set(values)) >= max(MIN_SAMPLES, _MOSTLY_DISTINCT * len(values))
         if tells_apart and common >= max(_MIN_COMMON, share * min(len(values), len(right.samples))):
             return True

@@ -86,6 +86,13 @@ def varying_fields(prints: Prints) -> set[str]:
     return {field for field in fields if len({one.fields.get(field) for one in prints}) > 1}
 
 
+def constant_in_each_worker(delivered: Prints, fields: Collection[str]) -> set[str]:
+    """A worker's share may have one label, which then repeats however it is shuffled."""
+    streams = [one for one in _streams(delivered, seeded=False).values() if one[1:]]
+    varying = set[str]().union(*map(varying_fields, streams))
+    return set(fields) - varying if streams else set()
+
+
 def hints_at_randomness(first: Prints, second: Prints) -> bool:
     """Whether unseeded reads differ, but are too few for ``random_fields`` to tell."""
     pairs = _pairs(first, second, seeded=False)

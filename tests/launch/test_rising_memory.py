@@ -58,7 +58,7 @@ FAULTS = [
     Row("Cached entries=2000 leaks=4", GROWTH, says=("`Cached.log`",), line="self.log.append", loader=PERSISTENT),
     Row("clips", SHARED, says=("sample['clip']", "147 KiB", "21.5 MiB", "clone"), line="__getitem__", loader=CLIPS, prefix=SMALL_SHM, quick=True),
     Row("clips", ("host-memory",), says=("clone",), loader=CLIPS, job={"max_memory": "800MiB"}),
-    Row("clips frames=200", SHARED, "warning", says=("clone",), loader=CLIPS, job=FEW_EPOCHS),
+    Row("clips frames=200", SHARED, "warning", says=("clone",), loader=CLIPS, job=FEW_EPOCHS, env=NO_GAPS),
     Row("clips how=cloned", ("host-memory",), says=("fragmentation", *NO_GAPS), loader=CLIPS),
     Row("validation_loaders.py loaders", GROWTH, says=("4 after epoch 2", "`runner.prepared`"), line="# loaders"),
     Row("validation_loaders.py iterators", GROWTH, says=("iterator", "`runner.prepared`"), line="# iterators"),

@@ -232,6 +232,8 @@ class DataCheck:
         # Rule out mixing with the last sample, and a cache that differs from the first read.
         if random and self._can_replay:
             random &= wrong_data.random_fields(*(self._read(reads, None, max_s) for _ in range(2)))
+        if not self._can_replay:
+            random -= wrong_data.constant_in_each_worker(self._first, random)
         by_workers = wrong_data.repeated_across_workers(self._first, random)
         by_epochs = wrong_data.repeated_across_epochs(self._first, self._second, random)
         if by_workers or by_epochs:
