@@ -21,7 +21,9 @@ def overlap(left: WorkerRead, right: WorkerRead, share: float = 0.0) -> bool:
 
     Where inputs are equal and their labels differ, they are two samples.
     """
-    ours, labels = _columns(left.samples[1:]), sorted(left.label_fields)
+    ours, theirs = _columns(left.samples[1:]), _columns(right.samples[1:])
+    # A field with no value in common, such as the worker's id, is no label.
+    labels = [n for n in left.label_fields if set(ours.get(n, ())) & set(theirs.get(n, ()))]
 
     def labelled(read: WorkerRead, name: str) -> set[tuple[int | None, ...]]:
         fields = [name] if name in labels else [name, *labels]
