@@ -16,7 +16,7 @@ from autotune.core.events import Listener
 from autotune.core.job import Job
 from autotune.core.placeholders import LOADER_KNOBS
 from autotune.core.record import Record
-from autotune.core.run_plan import sought_of
+from autotune.core.run_plan import changes_accumulation, sought_of
 from autotune.core.schema import validate
 from autotune.core.secrets.masking import refusals_masked
 from autotune.core.secrets.records import masked
@@ -143,7 +143,7 @@ def run_check(
             f"Add one, or run `dltune profile --config {path}` to find the settings.",
         )
     batch_size = config.dataloader.get("batch_size")
-    if batch_size and config.gradient_accumulation > 1 and not job.effective_batch_size:
+    if batch_size and changes_accumulation(config) and not job.effective_batch_size:
         effective = config.gradient_accumulation * batch_size * job.ranks
         job = job.with_options({"effective_batch_size": effective})
     gate = Gate(

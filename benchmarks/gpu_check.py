@@ -21,7 +21,8 @@ ENV = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, PATHS)))
 LIMIT_S = 525
 MACHINE = "nvidia-smi; uname -r; nproc; df /dev/shm; ulimit -n; ls /proc/self/smaps_rollup"
 STEPS = (
-    "tune judge gate time_shares late_assert on_device script_on_a_full_card shared real_oom facts"
+    "tune judge gate time_shares late_assert on_device largest_batch script_on_a_full_card "
+    "shared real_oom facts"
 )
 REAL = {
     "job": "autotune.demo:Photos --arg length=50000 --arg side=224 --model resnet50",
@@ -157,6 +158,19 @@ class Check:
         result = f"batch {record['dataloader'].get('batch_size')}, {rehearsals} rehearsed"
         is_met = record["status"] == "ok" and rehearsals == 1
         self.row("A script with cudnn.benchmark and 14 GiB free", result, is_met)
+
+    def largest_batch(self):
+        script = [HERE.parent / "tests" / "lab" / "language_model.py", *["--fake"] * self.is_fake]
+        options = ["--batch-size", "1..128", "--num-workers", 0, "--epochs", 1]
+        with self.beside("hold"):
+            record = self.dltune("largest", 150, "profile", *options, "--", sys.executable, *script)
+            status, output = self.run("largest-epoch", 30, *record["run_command"][1:])
+        size, rows = record["dataloader"]["batch_size"], record["batch_sizes"]
+        too_large = min(row["batch_size"] for row in rows if not row["fits"])
+        result = f"{size} x {record['gradient_accumulation']}, and {too_large} does not fit"
+        self.row(
+            "The largest batch of a script with 2 x 64", result, (status, output) == (0, "[128]\n")
+        )
 
     def shared(self):
         with self.beside("compute"):

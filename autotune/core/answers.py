@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, Generic
 
 from autotune import __version__
+from autotune.core import placeholders
+from autotune.core.commands import BatchFlags
 from autotune.core.errors import OutOfTime
 from autotune.core.finding import Cause, Symptom
 from autotune.core.job import Job
@@ -16,7 +18,7 @@ from autotune.wire.requests import ReplyT
 from autotune.wire.script_epochs import LoaderUse, ScriptReport
 from autotune.wire.settings import Settings
 
-DEVICE_SHARE = 0.9  # of free device memory, or of the largest batch size seen to work
+DEVICE_SHARE = 0.9  # of the memory that steps may use, or of the largest batch size seen to work
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,50 @@ class Setup:
     usage: Usage = field(default_factory=Usage)  # once the dataset and model were built
     start_s: float = 0.0
     others_utilization: float = 0.0  # of the GPU, before any trial had used it
+    own_step_samples: int | None = None  # a script's batch size times its accumulation, if kept
+    batch_flags: BatchFlags | None = None  # through which each launch gets its batch size
 
     @property
     def workload(self) -> Workload:
         return self.workloads[0]
+
+    @property
+    def own_batch_size(self) -> int | None:
+        own, is_passed = self.workload.own_settings, placeholders.knobs(self.job.command)
+        return own.batch_size if own and "batch_size" not in is_passed else None
+
+    @property
+    def own_accumulation(self) -> int:
+        """A script with placeholders has no settings of its own."""
+        script = self.workload.script
+        return (script and not placeholders.knobs(self.job.command) and script.accumulation) or 1
+
+    @property
+    def step_samples(self) -> int | None:
+        """The samples in one rank's optimizer step, if every batch size is to keep them."""
+        job = self.job
+        return (job.effective_batch_size or 0) // job.ranks or self.own_step_samples
+
+    def accumulation(self, batch_size: int | None) -> int:
+        """Return the batches in an optimizer step that go with this size."""
+        if self.step_samples and batch_size:
+            return max(1, self.step_samples // batch_size)
+        return self.own_accumulation
+
+    def step_batches(self, batch_size: int | None) -> int:
+        """Return those that a trial has, whose script may have no flag for them."""
+        script, is_passed = self.workload.script, placeholders.passes_accumulation(self.job.command)
+        if script and not (self.batch_flags or is_passed):
+            return script.step_batches
+        return self.accumulation(batch_size)
+
+    @property
+    def step_limit_bytes(self) -> int | None:
+        """What a step may use, without any headroom. On the CPU, that is host memory."""
+        if self.workload.device.kind != "cpu":
+            return self.shown_limits.device_bytes
+        usable_bytes = int(self.host.allowed_bytes / DEVICE_SHARE)
+        return min(self.job.max_memory or usable_bytes, usable_bytes)
 
     @property
     def limits(self) -> Limits:

@@ -8,7 +8,9 @@ from typing import Any
 
 from autotune.wire.settings import Handle, Settings
 
+ACCUMULATION = "gradient_accumulation"
 _PATTERNS = {
+    ACCUMULATION: r"accum|^(grad_?acc|acc_steps|update_freq$|iter_size$)",
     "num_workers": r"workers?(_per_\w+|_count)?$|^j$|^nw$",
     "batch_size": r"batch_?size(_per_\w+)?$|^(b|bs|batch)$",
     "pin_memory": r"(^|_)pin(_?mem(ory)?)?$",
@@ -43,6 +45,7 @@ class Options:
 
     own: Settings
     ranks: int = 1
+    accumulation: int = 1
 
     def setting(self, name: str) -> str | None:
         name = name.lower().replace("-", "_")
@@ -55,11 +58,28 @@ class Options:
 
     def scale(self, setting: str, value: object) -> int | None:
         """Return how many ranks share this value, or None if the loader did not get it."""
+        if setting == ACCUMULATION:
+            is_own = type(value) is not bool and (value or 1) == self.accumulation
+            return 1 if is_own else None
         own = getattr(self.own, setting)
         needs_workers = setting in ("prefetch_factor", "persistent_workers")
         if value == own or value is None or (needs_workers and not self.own.num_workers):
             return 1
         return self.ranks if type(own) is int and value == own * self.ranks else None
+
+
+@dataclass(frozen=True)
+class BatchFlags:
+    """A script's flags for another batch size, with ``step_samples`` in a rank's optimizer step."""
+
+    batch_size: Handle
+    accumulation: Handle | None  # None if the script works it out
+    step_samples: int
+
+    def rewritten(self, command: Sequence[str], size: int) -> list[str]:
+        words = rewritten(command, self.batch_size, size)
+        batches = max(1, self.step_samples // size)
+        return rewritten(words, self.accumulation, batches) if self.accumulation else words
 
 
 def _spelling(names: Sequence[str], arguments: Sequence[str]) -> str:

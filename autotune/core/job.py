@@ -260,7 +260,7 @@ class Job(WithVariables):
         return self.ranks_per_node * self.nnodes
 
     def accumulation(self, batch_size: int | None) -> int:
-        """Return how many batches make one optimizer step."""
+        """Return how many batches make one optimizer step of --effective-batch-size."""
         if not (self.effective_batch_size and batch_size):
             return 1
         return max(1, self.effective_batch_size // (batch_size * self.ranks))

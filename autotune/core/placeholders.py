@@ -30,6 +30,10 @@ def knobs(command: Sequence[str] | None) -> set[str]:
     return names & set(LOADER_KNOBS)
 
 
+def passes_accumulation(command: Sequence[str] | None) -> bool:
+    return "gradient_accumulation" in used(command)
+
+
 def fill(
     command: Sequence[str], settings: Settings, ranks: int, accumulation: int, scratch: Path | str
 ) -> list[str]:

@@ -23,6 +23,7 @@ MODEL_BOUND_SHARE, _NEGLIGIBLE_WAIT_SHARE = 0.85, 0.05
 _OPTIONAL_BLOCKS = (
     *("typed_env", "tuned_loader", "changes", "train_command", "snippet"),
     *("time_shares", "baseline_time_shares", "other_loaders", "workers", "run", "processes"),
+    *("baseline_gradient_accumulation", "run_command", "batch_sizes"),
 )
 _EXIT_CODES = {"ok": 0, "unsafe": 1, "error": 2, "inconclusive": 3}
 
@@ -130,6 +131,18 @@ class StoredTrial(Model):
     duration_s: float = 0.0
 
 
+class BatchSizeRow(Model):
+    """A size that was tried. The peaks are of its worst batch, and the rates of ready batches."""
+
+    batch_size: int
+    gradient_accumulation: int = 1
+    fits: bool  # with headroom
+    peak_device_bytes: int | None = None
+    peak_host_bytes: int | None = None
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+
+
 class Coverage(Sparse):
     samples_read: int = 0
     dataset_samples: int | None = None
@@ -148,6 +161,7 @@ class Coverage(Sparse):
     script_epochs: int | None = None
     script_steps: int | None = None
     other_loaders: dict[str, int] | None = None
+    predicted: list[str] | None = None  # what the verdict rests on, and was not measured
 
 
 class StoredMark(Model):
@@ -230,6 +244,7 @@ class Record(Model):
     status: Status
     dataloader: dict[str, Any] = Field(default_factory=dict)
     gradient_accumulation: int = 1
+    baseline_gradient_accumulation: int | None = None  # a script's own
     env: dict[str, str] = Field(default_factory=dict)
     typed_env: list[str] | None = None  # those of `env` that came from `profile --config`
     job: Job = Field(default_factory=Job)
@@ -246,11 +261,13 @@ class Record(Model):
     baseline: dict[str, Any] = Field(default_factory=dict)
     changes: list[Change] | None = None
     train_command: list[str] | None = None  # the script's own, if that gives every setting
+    run_command: list[str] | None = None  # for `run`, with the batch size and the accumulation
     snippet: list[str] | None = None  # code that builds the loader, given `config`
     reasons: dict[str, str] = Field(default_factory=dict)
     trials: list[StoredTrial] = Field(default_factory=list)
     # The model fed a ready batch, by batch size; null where that size ran out of memory.
     step_ceilings: list[tuple[int, float | None]] = Field(default_factory=list)
+    batch_sizes: list[BatchSizeRow] | None = None
     hotspots: list[Hotspot] = Field(default_factory=list)
     needs: Needs | None = None
     workers: list[SeenWorker] | None = None

@@ -8,8 +8,10 @@ from typing import Literal
 
 from autotune.core import placeholders
 from autotune.core.answers import Setup
+from autotune.core.commands import ACCUMULATION
 from autotune.core.config import Config, stated_settings
 from autotune.core.errors import UsageError
+from autotune.core.placeholders import passes_accumulation
 from autotune.core.yaml_text import typed
 from autotune.wire.applying import LoaderMark, OtherLoader, Sought, Why, Wishes, decide
 from autotune.wire.replies import ScriptFacts
@@ -28,19 +30,21 @@ def wishes_of(config: Config, command: list[str]) -> Wishes:
     settings = {name: getattr(Settings(None), name) for name in back_to_default}
     by_placeholder = placeholders.knobs(config.job.command)
     is_by_placeholder = bool(by_placeholder and config.tuned_loader and config.changed is None)
-    has_accumulation = config.gradient_accumulation > 1 or config.job.effective_batch_size
     return Wishes(
         settings=settings | stated_settings(config),
         changed=[] if is_by_placeholder else config.changed,
         tuned_from=config.tuned_from or {},
         tuned_by_placeholder=sorted(by_placeholder) if is_by_placeholder else [],
         passed=sorted(placeholders.knobs(command)),
-        lacks_accumulation=bool(has_accumulation and not passes_accumulation(command)),
+        lacks_accumulation=changes_accumulation(config) and not passes_accumulation(command),
     )
 
 
-def passes_accumulation(command: list[str]) -> bool:
-    return "gradient_accumulation" in placeholders.used(command)
+def changes_accumulation(config: Config) -> bool:
+    """Whether the file's batch size goes with an accumulation that is not the script's own."""
+    if own := (config.tuned_from or {}).get(ACCUMULATION):
+        return config.gradient_accumulation != own
+    return bool(config.gradient_accumulation > 1 or config.job.effective_batch_size)
 
 
 def sought_of(config: Config) -> Sought:
@@ -136,7 +140,8 @@ def _placeholders_with_values(config: Config) -> set[str]:
 def _require_batch_size_with_accumulation(command: list[str], config: Config) -> None:
     """One without the other changes the size of an optimizer step."""
     has_batch_size = "batch_size" in placeholders.knobs(command)
-    if config.gradient_accumulation == 1 or has_batch_size == passes_accumulation(command):
+    is_own = config.gradient_accumulation == (config.tuned_from or {}).get(ACCUMULATION, 1)
+    if is_own or has_batch_size == passes_accumulation(command):
         return
     message = f"The batch size goes with gradient_accumulation: {config.gradient_accumulation}."
     if has_batch_size:

@@ -28,14 +28,23 @@ def loader_restarts(use: LoaderUse, steps: int, is_tuned: bool) -> Cause | None:
 
 
 def settings_differ(
-    own: Settings, checked: Settings, stated: Collection[str], location: str
+    own: Settings,
+    checked: Settings,
+    stated: Collection[str],
+    location: str,
+    accumulations: tuple[int, int],
 ) -> Cause | None:
+    """``accumulations`` are the script's and the file's."""
     has_workers = own.num_workers and checked.num_workers
     about_workers = ("prefetch_factor", "persistent_workers", "multiprocessing_context", "in_order")
     names = [name for name in stated if has_workers or name not in about_workers]
-    if not (names := [name for name in names if getattr(own, name) != getattr(checked, name)]):
+    pairs = {name: (getattr(own, name), getattr(checked, name)) for name in names}
+    pairs["gradient_accumulation"] = accumulations
+    if not (differing := {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}):
         return None
-    built, filed = (", ".join(f"{n}={getattr(one, n)}" for n in names) for one in (own, checked))
+    built, filed = (
+        ", ".join(f"{n}={pair[side]}" for n, pair in differing.items()) for side in (0, 1)
+    )
     return Cause(
         "settings-differ",
         f"The script builds its loader with {built}, and the file says {filed}. Only the file's "

@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from autotune.core.assumed import ModelKind
+from autotune.core.commands import ACCUMULATION
 from autotune.core.errors import UsageError, blamed_on_user
 from autotune.wire.settings import Handle
 
@@ -98,12 +99,27 @@ def hasten(trainer: Any, batches: int, saves: bool) -> None:
             setattr(owner, name, steps)
 
 
+def is_trainer(value: Any) -> bool:
+    return any(kind.__module__ == TRAINER_MODULE for kind in type(value).__mro__)
+
+
+def evaluate_each_epoch(trainer: Any) -> bool:
+    """Bring forward an evaluation that would only follow the training. Say if there was one."""
+    if not (is_trainer(trainer) and trainer.args.do_eval and trainer.eval_dataset is not None):
+        return False
+    if getattr(trainer.args, "eval_strategy", None) != "no":
+        return False
+    trainer.args.eval_strategy = type(trainer.args.eval_strategy)("epoch")
+    return True
+
+
 def handles(running: Iterable[Any]) -> Iterator[Handle]:
-    kinds = ((one, kind) for one in running for kind in type(one).__mro__)
-    trainer = next((one for one, kind in kinds if kind.__module__ == TRAINER_MODULE), None)
-    if trainer is None or type(trainer).get_train_dataloader.__module__ != TRAINER_MODULE:
+    if (trainer := next(filter(is_trainer, running), None)) is None:
         return
+    builds_loader = type(trainer).get_train_dataloader.__module__ == TRAINER_MODULE
     for setting, name in SETTING_NAMES.items():
+        if not (builds_loader or setting == ACCUMULATION):
+            continue
         is_stated = getattr(trainer.args, name, None) is not None
         yield Handle(
             setting, "code", (name,), callee=type(trainer.args).__name__, is_stated=is_stated

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from autotune.core.commands import Options
+from autotune.core.commands import ACCUMULATION, Options
 from autotune.core.errors import UsageError
 from autotune.wire.settings import Handle
 
@@ -71,8 +71,12 @@ def handles(running: Iterable[Any], options: Options) -> Iterator[Handle]:
     owner, prefix = trainer.datamodule, DATA_PREFIX
     if owner is None:
         owner, prefix = trainer.lightning_module, "model."
+    has_cli = any(_is_a(one, "LightningCLI") for one in running)
+    if has_cli:
+        yield Handle(ACCUMULATION, "flag", (f"--{ACCUMULATION_NAME}",), is_stated=True)
+    yield Handle(ACCUMULATION, "code", ("accumulate_grad_batches",), callee="Trainer")
     for handle in data_module_handles(owner, options):
-        if any(_is_a(one, "LightningCLI") for one in running):
+        if has_cli:
             yield replace(handle, form="flag", names=(f"--{prefix}{handle.names[0]}",))
         yield handle
 

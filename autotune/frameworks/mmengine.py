@@ -25,7 +25,7 @@ def handles(running: Iterable[Any], takes_overrides: bool) -> Iterator[Handle]:
         return
     stated = config.get("train_dataloader") or {}
     place = config.filename or "the Runner's arguments"
-    for setting, name in _LOADER_NAMES.items() if stated else ():
+    for setting, name in SETTING_NAMES.items() if stated else ():
         known: dict[str, Any] = {"is_stated": stated.get(setting) is not None}
         if takes_overrides:
             yield Handle(setting, "assignment", (name,), after=OVERRIDE_FLAG, **known)

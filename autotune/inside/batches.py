@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
@@ -80,6 +81,18 @@ def leading_size(batch: Any) -> int | None:
         if size := leading_size(column):
             return size
     return None
+
+
+def tokens(batch: Any) -> int | None:
+    """Count its `input_ids`, without padding where an `attention_mask` shows that."""
+    arrays = ((path, leaf) for path, leaf in leaves(batch) if isinstance(leaf, torch.Tensor))
+    found = {re.split(r"\W+", path.rstrip("]'"))[-1]: leaf for path, leaf in arrays}
+    ids, mask = found.get("input_ids"), found.get("attention_mask")
+    if ids is None or ids.is_nested:
+        return None
+    return (
+        int(mask.count_nonzero()) if mask is not None and mask.shape == ids.shape else ids.numel()
+    )
 
 
 def non_finite(batch: Any) -> dict[str, np.ndarray]:

@@ -25,7 +25,8 @@ from autotune.wire.settings import Handle, Settings
 
 def script_handles(driver: Driver, location: str, parsed: argparse.Parsed) -> list[Handle]:
     """Call this from the training loop: a framework's trainer and config are on its stack."""
-    options = Options(driver.loader.own_settings(), driver.ranks.size)
+    accumulation = driver.script and driver.script.accumulation
+    options = Options(driver.loader.own_settings(), driver.ranks.size, accumulation or 1)
     running = [value for frame in running_frames() for value in frame.f_locals.values()]
     sources = (
         argparse.handles(parsed, options),

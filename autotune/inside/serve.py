@@ -21,13 +21,14 @@ from autotune.inside.checks.length_columns import look_up_lengths
 from autotune.inside.checks.new_workers import read_in_new_workers
 from autotune.inside.checks.pickling import why_not_picklable
 from autotune.inside.checks.setup_mistakes import setup_mistake
-from autotune.inside.driver.costs import SamplePool, step_on_longest, time_step
+from autotune.inside.driver.costs import SamplePool, time_step
 from autotune.inside.driver.culprits import NotFinite, long_sample, whole_numbers
 from autotune.inside.driver.device import broken_installation
 from autotune.inside.driver.driver import Driver, Steps
 from autotune.inside.driver.epochs import Epoch
 from autotune.inside.driver.ranks import UnevenStreams
 from autotune.inside.driver.timing import measure
+from autotune.inside.driver.worst_batch import is_cut_by_collate, step_on_longest
 from autotune.inside.hooks.sample_files import listed_file
 from autotune.inside.hooks.walk import state_of
 from autotune.inside.hooks.workers import deaths
@@ -92,6 +93,8 @@ def _answer(driver: Driver, pool: SamplePool, request: requests.Request[Any]) ->
             return look_up_lengths(driver, request)
         case requests.StepOnLongest():
             return (yield from step_on_longest(driver, pool, request))
+        case requests.CollateLonger():
+            return is_cut_by_collate(driver, pool, request)
         case requests.Measure():
             return (yield from measure(driver, request))
         case ProfileLoading():

@@ -224,7 +224,7 @@ class TargetLauncher:
 
 
 def require_usable_command(job: Job) -> None:
-    used, knobs = placeholders.used(job.command), placeholders.knobs(job.command)
+    knobs = placeholders.knobs(job.command)
     placeholders.refuse_misspelt(job.command)
     for name in placeholders.LOADER_KNOBS:
         if knobs and name not in knobs and getattr(job, name) is not None:
@@ -232,10 +232,12 @@ def require_usable_command(job: Job) -> None:
                 f"The command has placeholders, but none for --{name.replace('_', '-')}.",
                 f"Add {{{name}}} to it, or drop the option.",
             )
-    if job.effective_batch_size and not ("gradient_accumulation" in used and "batch_size" in knobs):
+    accumulates = placeholders.passes_accumulation(job.command)
+    has_both = accumulates and "batch_size" in knobs
+    if job.effective_batch_size and (knobs or accumulates) and not has_both:
         raise UsageError(
-            "--effective-batch-size cannot make a script accumulate gradients.",
-            "Pass {batch_size} and {gradient_accumulation} through the script's own flags.",
+            "The command has placeholders, but not both that --effective-batch-size needs.",
+            "Pass {batch_size} and {gradient_accumulation}, or drop all placeholders.",
         )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from autotune.core import placeholders
 from autotune.core.answers import Answer, Setup, TrialFailed
+from autotune.core.commands import BatchFlags
 from autotune.core.errors import GuardRefused, OutOfTime, UsageError
 from autotune.core.finding import Cause, Origin
 from autotune.core.job import Job
@@ -72,6 +73,7 @@ class ProcessRunner:
         self._knobs_in_command = placeholders.knobs(job.command)
         self._is_live = self._is_used = self._has_read = self._poses_as_worker = False
         self._stepped_size: int | None = None
+        self._batch_flags: BatchFlags | None = None
 
     def _with_typed_env(self, settings: Settings) -> Settings:
         return settings.with_env({**dict(settings.env), **self._typed_env})
@@ -142,13 +144,28 @@ class ProcessRunner:
         self._launch(settings)
 
     def settings_under(self, command: list[str]) -> Settings | None:
+        return self._launch_once(command, self._briefing()).own_settings
+
+    def workload_under(self, command: list[str]) -> Workload:
+        try:
+            return self._launch_once(command, replace(self._briefing(), facts=None))
+        except ScriptStopped as stopped:  # it has only run out of steps, if it knows these
+            if not stopped.facts:
+                raise
+            return self._launch_once(command, replace(self._briefing(), facts=stopped.facts))
+
+    def _launch_once(self, command: list[str], briefing: Briefing) -> Workload:
         self.stop()
         job = self._job.model_copy(update={"command": command})
         try:
-            answer = self._ask(partial(self._start, job, self._first, self._briefing()))
+            return self._ask(partial(self._start, job, self._first, briefing)).reply
         finally:
             self.stop()
-        return answer.reply.own_settings
+
+    def pass_batch_size(self, flags: BatchFlags, usual_size: int) -> None:
+        self.stop()
+        self._batch_flags, self._knobs_in_command = flags, {"batch_size"}
+        self._first = self._launched = replace(self._first, batch_size=usual_size)
 
     def stop(self) -> None:
         self._node.end_session()
@@ -201,7 +218,7 @@ class ProcessRunner:
         self.stop()
         briefing = Briefing(self._facts, request)
         try:
-            return self._ask(partial(self._start, self._job, request.settings, briefing), request)
+            return self._ask(partial(self._start_sized, request.settings, briefing), request)
         except ScriptStopped as stopped:
             output, origin = stopped.user_traceback, Origin.TRAINER
             cause = Cause(
@@ -261,7 +278,7 @@ class ProcessRunner:
             self.stop()
         started, job = time.monotonic(), self._job
         try:
-            answer = self._ask(partial(self._start, job, settings, self._briefing()))
+            answer = self._ask(partial(self._start_sized, settings, self._briefing()))
         except ScriptStopped as stopped:
             self.stop()
             if not (self._setup and self._knobs_in_command):
@@ -282,6 +299,16 @@ class ProcessRunner:
             usage, start_s = answer.readings[0].usage, time.monotonic() - started
             others = max(self._idle.utilization(one.device.uuid or "") for one in answer.replies)
             self._setup = Setup(self._job, self.host, tuple(answer.replies), usage, start_s, others)
+
+    def _start_sized(self, settings: Settings, briefing: Briefing) -> Answer[Workload]:
+        """Start the job, with the accumulation that goes with this batch size, if it is passed."""
+        job, flags, size, facts = self._job, self._batch_flags, settings.batch_size, briefing.facts
+        if flags and size and facts:
+            job = job.model_copy(update={"command": flags.rewritten(job.script_command, size)})
+            facts = facts.accumulating(max(1, flags.step_samples // size))
+        elif facts and placeholders.passes_accumulation(job.command):
+            facts = facts.accumulating(job.accumulation(size))
+        return self._start(job, settings, replace(briefing, facts=facts))
 
     def _start(self, job: Job, settings: Settings, briefing: Briefing) -> Answer[Workload]:
         self._node.network.begin_launch()

@@ -10,9 +10,11 @@ from autotune.core.record import Record
 from autotune.core.secrets.records import masked
 from autotune.core.units import format_duration, format_rate
 from autotune.report import advice, gains, wording
+from autotune.report.batch_table import batch_table
 from autotune.report.literal import literal, one_line
 
 _MAX_FINDINGS = 50  # GitHub drops a step summary over 1 MiB
+_MAX_FINDINGS_ON_A_PAGE = 500
 _MARKS = {"ok": "✅", "inconclusive": "⚠️"}
 
 
@@ -43,6 +45,8 @@ def markdown(record: Record) -> str:
     if subject := wording.subject(record):
         lines += [f"For {_escaped(subject)}.", ""]
     lines += _table(("Loader", "Change", "Where"), gains.changes(record))
+    if sizes := batch_table(record):
+        lines += _table(sizes[0], sizes[1:])
     if time := gains.time_table(record):
         lines += _table(time[0], time[1:])
     lines += [f"- **{name}:** {_escaped(text)}" for name, text in wording.facts(record)] + [""]
@@ -84,5 +88,6 @@ def html(record: Record) -> str:
     pictures = [(title, _encoded(svg)) for title, svg in charts(record)]
     template = environment.get_template("page.html.jinja")
     modules = {"wording": wording, "advice": advice, "gains": gains}
+    shown = {"sizes": batch_table(record), "most_findings": _MAX_FINDINGS_ON_A_PAGE}
     time = _encoded(time_chart(record))
-    return template.render(record=record, pictures=pictures, time_picture=time, **modules)
+    return template.render(record=record, pictures=pictures, time_picture=time, **modules, **shown)

@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from autotune.core import placeholders, shell
+from autotune.core.commands import ACCUMULATION
 from autotune.core.job import is_live, live_name
-from autotune.core.record import Record
+from autotune.core.record import Change, Record
 from autotune.core.secrets.records import stored
 from autotune.core.secrets.templates import Template
 from autotune.report import wording
 
 Step = tuple[str, list[str]]  # a heading, and the lines below it
+_BATCH = ("batch_size", ACCUMULATION)
 
 
 def next_steps(record: Record, config_path: Path | None) -> Iterator[Step]:
@@ -32,7 +34,10 @@ def train_steps(record: Record, config_path: Path | None, only_the_best: bool) -
         yield "In your code:", _snippet(record, config_path)
         return
     own = None if record.other_loaders else _own_command(record, command)
-    words = _to_paste(record.train_command or command, record)
+    if _lacks_accumulation_flag(record):
+        heading = "First make both changes in your script. `dltune run` makes neither:"
+        yield heading, [_change_line(one) for one in record.changes or () if one.setting in _BATCH]
+    words = _to_paste(record.train_command or record.run_command or command, record)
     run = [shell.join(["dltune", "run", *_file(config_path), "--", *words])]
     is_better_run = config_path and (not own or _is_made_persistent(record))
     if own and not (is_better_run and only_the_best):
@@ -63,13 +68,20 @@ def _is_made_persistent(record: Record) -> bool:
     return bool(record.dataloader.get(name) and not record.baseline.get(name))
 
 
+def _lacks_accumulation_flag(record: Record) -> bool:
+    own = record.baseline_gradient_accumulation
+    return own not in (None, record.gradient_accumulation) and not record.run_command
+
+
+def _change_line(one: Change) -> str:
+    unreached = "" if one.words else "; no flag or line that sets it was found"
+    words = one.words or f"{one.setting}={one.after!r}"
+    return f"{words}  (was {one.before!r}{unreached})"
+
+
 def _changes(record: Record) -> Step:
-    lines = []
     others = (one for loader in record.other_loaders or () for one in loader.changes)
-    for one in (*(record.changes or ()), *others):
-        unreached = "" if one.words else "; no flag or line that sets it was found"
-        words = one.words or f"{one.setting}={one.after!r}"
-        lines.append(f"{words}  (was {one.before!r}{unreached})")
+    lines = list(map(_change_line, (*(record.changes or ()), *others)))
     shown = {one.setting for one in record.changes or ()}
     lines += [shell.assignment(*pair) for pair in record.tuned_env.items() if pair[0] not in shown]
     return ("What changes:", lines) if lines else ("Your settings need no change.", [])

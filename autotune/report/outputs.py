@@ -201,6 +201,8 @@ def config_text(record: Record) -> str:
     if record.job.command and record.changes is not None:
         data["changed"] = [change.setting for change in record.changes]
         data["tuned_from"] = {change.setting: change.before for change in record.changes}
+        if own := record.baseline_gradient_accumulation:
+            data["tuned_from"]["gradient_accumulation"] = own
     return marked("\n".join([*lines, dump({key: data[key] for key in _BLOCKS if key in data})]))
 
 

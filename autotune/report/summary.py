@@ -15,16 +15,17 @@ from autotune.core.record import Record
 from autotune.core.secrets.records import masked, masked_prose
 from autotune.core.units import counted, format_duration
 from autotune.report import advice, gains, wording
+from autotune.report.batch_table import batch_table
 from autotune.report.literal import literal, one_line
 from autotune.report.next_steps import Step, check_step, next_steps, train_steps
 from autotune.report.printer import BLANK, Lines, Printer, text, verbatim
 
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
 _STATUS_STYLES = {"ok": "bold green", "inconclusive": "bold yellow"}
-_FINDINGS_IN_FULL = 8
+_FINDINGS_IN_FULL, _FINDINGS_LISTED, _SHORT_TABLE_ROWS = 8, 50, 5
 _MAX_LINES = 23  # and one of progress, if that takes a minute
 # What the short summary has if there is room for it, the least needed first.
-_OPTIONAL = ("check", "Speed", "Not checked", "hotspot", "Bottleneck", "Assumed", "time")
+_OPTIONAL = ("check", "Speed", "Not checked", "hotspot", "Bottleneck", "Assumed", "time", "sizes")
 _HTML = '<pre style="line-height:1.3">{code}</pre>'
 
 
@@ -44,7 +45,7 @@ class _Summary:
 
     def findings(self, with_information: bool) -> Lines:
         lines = []
-        for position, finding in enumerate(self.record.findings):
+        for position, finding in enumerate(self.record.findings[:_FINDINGS_LISTED]):
             style = _SEVERITY_STYLES[finding.severity]
             label = text(f"{finding.severity} {finding.code}: ", style)
             message = Text.assemble(label, text(finding.message), overflow="fold")
@@ -54,6 +55,8 @@ class _Summary:
                 if finding.stack and finding.severity == "error":
                     lines += verbatim(finding.stack, "dim", indent=4)
                 lines += self.printer.wrapped(text(f"Remedy: {finding.remedy}")) + BLANK
+        if (unlisted := len(self.record.findings) - _FINDINGS_LISTED) > 0:
+            lines += verbatim(f"And {unlisted:,} more, which --json lists.", indent=0) + BLANK
         return lines
 
     def _verdict(self) -> Lines:
@@ -64,6 +67,10 @@ class _Summary:
 
     def _time(self) -> Lines:
         return self.printer.rows(gains.time_table(self.record), ["bold", *[""] * len(gains.PARTS)])
+
+    def _sizes(self, most_rows: int | None = None) -> Lines:
+        table = batch_table(self.record, most_rows)
+        return self.printer.rows(table, ["bold", *[""] * max(map(len, table), default=0)])
 
     def _hotspots(self, rows: list[advice.HotspotRow]) -> Lines:
         lines = BLANK + verbatim("Where loading time goes", "bold") if rows else []
@@ -92,6 +99,7 @@ class _Summary:
             *self._verdict(),
             *rows(wording.settings(record), ("", "bold cyan", "dim")),
             *rows(wording.processes(record), ("bold", "", "dim")),
+            *self._sizes(),
             *self._time(),
             *rows(wording.facts(record), ("bold", "")),
             *self._hotspots(advice.hotspots(record)),
@@ -115,12 +123,14 @@ class _Summary:
         if record.skipped_checks and "Not checked" in left_out:
             count = counted(len(record.skipped_checks), "thing")
             facts.append(("Not checked", f"{count} (--verbose)"))
+        is_asked = record.job.batch_size or record.job.effective_batch_size
         if self._has_next_steps:
             steps = list(train_steps(record, self.config_path, only_the_best=True))
             steps += [] if "check" in left_out else check_step(record, self.config_path)
         return [
             *self._verdict(),
             *rows(gains.changes(record), ("", "bold cyan", "dim")),
+            *(self._sizes(_SHORT_TABLE_ROWS) if is_asked and "sizes" not in left_out else []),
             *([] if "time" in left_out else self._time()),
             *rows(facts, ("bold", "")),
             *self._hotspots([] if "hotspot" in left_out else advice.hotspots(record)[:1]),

@@ -29,28 +29,39 @@ def verdict(record: Record) -> str:
         failed = "Check failed" if record.command == "check" else "No safe settings"
         return f"{failed}: {codes or 'warnings count under --strict'}."
     is_check = record.command == "check"
-    text = "Check passed." if is_check else _answer(record)
+    text = _passed(record) if is_check else _answer(record)
     steps = record.coverage.steps + (record.coverage.script_steps or 0)
     if 0 < steps < _FEW_STEPS:
         found = "Check passed" if is_check else "Settings found"
         text = f"{found}, but only {counted(steps, 'step')} of the model could be rehearsed."
+        text += f" It covered {shown}." if (shown := _evidence(record)) else ""
         text += " `dltune check --budget 10m` rehearses more."
     if record.coverage.longest_is_bounded is False:
         text += f" Samples longer than {record.coverage.longest_length:,} are not ruled out."
     return text
 
 
+def _passed(record: Record) -> str:
+    return f"Check passed. Rehearsed {shown}." if (shown := _evidence(record)) else "Check passed."
+
+
 def _answer(record: Record) -> str:
-    covered, outcome = record.coverage, gains.how_much_faster(record)
+    outcome = gains.how_much_faster(record)
     text = f"{outcome}, and safe" if outcome else "Safe settings found,"
     if record.changes is not None and gains.is_unchanged(record):
         text = "Your settings need no change, and are safe"
-    if not covered.epoch_starts:
-        return f"{text.rstrip(',')}."
+    shown = _evidence(record)
+    return f"{text} as far as rehearsed ({shown})." if shown else f"{text.rstrip(',')}."
+
+
+def _evidence(record: Record) -> str | None:
+    if not (covered := record.coverage).epoch_starts:
+        return None
     read = counted(covered.samples_read, "sample")
     if covered.share:
         read = "all samples" if covered.share == 1 else f"{_percent(covered.share)} of the samples"
-    return f"{text} as far as rehearsed ({read}, {counted(covered.epoch_starts, 'epoch start')})."
+    predicted = f"; only predicted: {' and '.join(covered.predicted)}" if covered.predicted else ""
+    return f"{read}, {counted(covered.epoch_starts, 'epoch start')}{predicted}"
 
 
 def _percent(share: float) -> str:
@@ -209,7 +220,6 @@ def main_facts(record: Record) -> list[tuple[str, str]]:
         "Memory": True,
         "Epoch": True,
         "Speed": not record.job.command or "Epoch" not in known,
-        "Rehearsed": record.command == "check",
     }
     rows = [
         (name, known[name]) for name, is_wanted in wanted.items() if is_wanted and name in known
@@ -226,9 +236,11 @@ def main_facts(record: Record) -> list[tuple[str, str]]:
 def settings(record: Record) -> list[tuple[str, str, str]]:
     """Return each setting's name, value and reason."""
     rows = [(k, plain(v), record.reasons.get(k, "")) for k, v in record.dataloader.items()]
-    if record.gradient_accumulation > 1:
+    if record.gradient_accumulation > 1 or record.baseline_gradient_accumulation:
         steps = str(record.gradient_accumulation)
-        rows.append(("gradient_accumulation", steps, "keeps the effective batch size"))
+        is_own = record.gradient_accumulation == record.baseline_gradient_accumulation
+        why = "the script's own" if is_own else "keeps the effective batch size"
+        rows.append(("gradient_accumulation", steps, why))
     for other in record.other_loaders or ():
         whose = f"of {loader_words(other.role, other.location)}"
         rows += [(one.setting, plain(one.after), whose) for one in other.changes]

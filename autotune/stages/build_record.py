@@ -1,14 +1,17 @@
 """The one place where the stages' results become a Record, and their causes findings."""
 
+import json
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from autotune.core.finding import Cause
+from autotune.core.answers import Setup
+from autotune.core.finding import Cause, Finding
 from autotune.core.job import Job
 from autotune.core.record import (
+    MAX_RECORD_BYTES,
     CommandName,
     Coverage,
     Measured,
@@ -30,6 +33,7 @@ from autotune.wire.replies import DeviceInfo, Workload
 from autotune.wire.settings import Settings
 
 _SEVERITY_ORDER = {"error": 0, "warning": 1, "info": 2}
+_FINDINGS_WITH_STACKS = 100  # later ones have theirs only if it is a new one
 _NOTABLY_OCCUPIED = 0.15
 
 
@@ -56,6 +60,9 @@ def build_record(
     of_device = (throttled(throttled_by), device_shared(setup.others_utilization))
     of_cpus = context.cpus.cause(setup)
     stored = dict.fromkeys(one.finding() for one in (*findings, *held, *of_device, of_cpus) if one)
+    kept, of_too_many = _within_a_record(
+        sorted(stored, key=lambda one: _SEVERITY_ORDER[one.severity])
+    )
     skipped = [*system.missing_guards(), *skipped_checks, *_not_checked(workload, throttled_by)]
     skipped += context.runner.unguarded
     skipped += rehearsal.peak.not_checked() if rehearsal else []
@@ -63,11 +70,13 @@ def build_record(
         figures = (figures or {}) | speed_figures(estimates.pooled(measurements), measurements)
     of_peak = rehearsal.peak.figures() if rehearsal else {}
     device_bytes = rehearsal and rehearsal.peak.device_bytes
+    accumulation = setup.accumulation(settings.batch_size) if settings else 1
     return Record(
         command=command,
         status=status,
         dataloader=settings.dataloader() if settings else {},
-        gradient_accumulation=job.accumulation(settings.batch_size) if settings else 1,
+        gradient_accumulation=accumulation,
+        baseline_gradient_accumulation=_own_accumulation(setup, accumulation),
         env=dict(settings.env) if settings else {},
         job=job,
         measured=Measured(**figures or {}, **of_peak, peak_device_bytes=device_bytes or None),
@@ -77,12 +86,13 @@ def build_record(
         tuned_loader=StoredMark(**asdict(script.mark)) if script and script.mark else None,
         trials=context.log.trials,
         workers=context.cpus.workers(settings) if settings else None,
-        findings=sorted(stored, key=lambda one: _SEVERITY_ORDER[one.severity]),
+        findings=kept,
         coverage=rehearsal.coverage if rehearsal else Coverage(),
         projected_host_bytes=list(rehearsal.projected_host_bytes) if rehearsal else [],
         skipped_checks=list(dict.fromkeys(skipped)),
         notes=[
             *notes,
+            *of_too_many,
             *_guard_notes(job),
             *_stand_in_notes(context.runner.script_batches),
             *(_device_notes(workload.device, job) if workload else ()),
@@ -90,6 +100,27 @@ def build_record(
         duration_s=round(context.budget.elapsed_s, 1),
         **of_search,
     )
+
+
+def _within_a_record(findings: list[Finding]) -> tuple[list[Finding], list[str]]:
+    """Return as many as a record can hold and still be opened, and a note on any others."""
+    kept, room_bytes, stacks = list[Finding](), MAX_RECORD_BYTES // 2, set[str | None]()
+    for number, one in enumerate(findings):
+        if number >= _FINDINGS_WITH_STACKS and one.stack in stacks:
+            one = one.but(stack=None)
+        stacks.add(one.stack)
+        room_bytes -= len(json.dumps(one.model_dump(), indent=6))
+        if room_bytes < 0:
+            return kept, [f"{len(findings) - number:,} more findings did not fit in the record."]
+        kept.append(one)
+    return kept, []
+
+
+def _own_accumulation(setup: Setup, chosen: int) -> int | None:
+    if not (setup.workloads and setup.workload.script and setup.own_batch_size):
+        return None
+    is_at_stake = setup.step_samples or max(setup.own_accumulation, chosen) > 1
+    return setup.own_accumulation if is_at_stake else None
 
 
 def epoch_figures(epochs: Sequence[EpochTime]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from autotune.core import placeholders
 from autotune.core.answers import TrialFailed
 from autotune.core.config import Config, stated_settings
 from autotune.core.errors import OutOfTime, UsageError
@@ -17,8 +18,9 @@ from autotune.findings.machines import machine_changed
 from autotune.stages.bad_samples import retry_without_workers, with_files
 from autotune.stages.build_record import build_record, epoch_figures, trial_shares
 from autotune.stages.context import Context
+from autotune.stages.optimizer_batch import with_flags_for
 from autotune.stages.rehearsal.rehearse import Rehearsal
-from autotune.stages.rehearsal.result import RehearsalCutShort, RehearsalResult
+from autotune.stages.rehearsal.result import NO_OPTIMIZER_STEP, RehearsalCutShort, RehearsalResult
 from autotune.stages.trials import Trials, Window
 from autotune.tune import estimates, threads
 from autotune.tune.epoch_time import RealRun, scaled, shares
@@ -60,6 +62,9 @@ class _Check:
         notes = []
         try:
             self._run_stages()
+            if self._rehearsal and self._rehearsal.lacks_optimizer_step:
+                status = "inconclusive"
+                notes += [] if errors_in(self._rehearsal.findings) else [NO_OPTIMIZER_STEP]
         except TrialFailed as failed:
             self._findings.append(failed.cause)
         except OutOfTime:
@@ -92,6 +97,8 @@ class _Check:
         self._context.log.begin("rehearse")
         self._context = context = self._context.started()
         self._settings = settings = self._settings_to_check()
+        if size := settings.batch_size:
+            self._context = context = with_flags_for(context, [size])
         self._findings.append(machine_changed(self._config.machine, context.setup.machine))
         self._findings.append(self._difference_from_script(settings))
         context.runner.restart(settings)
@@ -111,7 +118,12 @@ class _Check:
             return None
         if job.is_started_by_run:
             own = settings_under_run(self._config, own, script)
-        return settings_differ(own, settings, stated_settings(self._config), script.location)
+        setup = self._context.setup
+        accumulations = setup.own_accumulation, setup.accumulation(settings.batch_size)
+        if placeholders.knobs(job.command):
+            accumulations = (1, 1)
+        stated = stated_settings(self._config)
+        return settings_differ(own, settings, stated, script.location, accumulations)
 
     def _rehearse(self, settings: Settings) -> RehearsalResult:
         context, gate, pace = self._context, self._gate, self._context.pace

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from autotune.core.answers import Answer, Setup
+from autotune.core.commands import BatchFlags
 from autotune.core.errors import OutOfTime
 from autotune.core.events import Listener
 from autotune.core.finding import Cause
@@ -20,6 +21,7 @@ from autotune.stages import pace
 from autotune.stages.pace import Pace
 from autotune.stages.retakes import Retakes
 from autotune.tune.estimates import Measurement
+from autotune.wire.replies import Workload
 from autotune.wire.requests import ReplyT, Request
 from autotune.wire.settings import Settings
 
@@ -112,6 +114,12 @@ class Runner(Protocol):
 
     def settings_under(self, command: list[str]) -> Settings | None:
         """Launch the script with another command, and return what its loader then has."""
+
+    def workload_under(self, command: list[str]) -> Workload:
+        """The same, but find everything out anew, such as its accumulation."""
+
+    def pass_batch_size(self, flags: BatchFlags, usual_size: int) -> None:
+        """From now on, launch the script anew for each batch size, with these flags."""
 
     def stop(self) -> None:
         """End the current processes, if there are any."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from autotune.core.answers import Answer, TrialFailed
 from autotune.core.finding import LongestBatch
@@ -12,14 +13,21 @@ from autotune.tune.cost_model import CostModel
 from autotune.tune.lengths import Longest, find_longest
 from autotune.tune.space import Space
 from autotune.wire.replies import Lengths
-from autotune.wire.requests import LookUpLengths, RunEpoch, StepOnLongest, UnreadBatches
+from autotune.wire.requests import (
+    CollateLonger,
+    LookUpLengths,
+    RunEpoch,
+    StepOnLongest,
+    UnreadBatches,
+)
 from autotune.wire.settings import Settings
 
 MEMORY_CODES = ("device-memory", "host-memory")
 _LOOK_UP_S = 0.3
 _SURVEY_S, _WHOLE_SURVEY_S = 8.0, 50.0
 _SURVEY_SHARE = 0.15  # of the time that is left
-_LIKELY_TO_FINISH = 0.6  # of the time for a survey of every sample
+_DECISIVE_SHARE = 0.6  # where the batch size depends on it
+_LIKELY_TO_FINISH, _NEARLY_SURE_TO_FINISH = 0.6, 0.9  # of the time for a survey of every sample
 _SURVEY_BATCH_SIZE, _MAX_SURVEY_WORKERS = 32, 64
 
 
@@ -37,19 +45,43 @@ def longest_of(context: Context, noted: Sequence[Lengths]) -> Longest | None:
     return find_longest(noted, length and length * context.setup.job.ranks)
 
 
+def with_cap(context: Context, longest: Longest) -> Longest:
+    """No sample is longer, for the step, than the collate function lets it be."""
+    if longest.is_bounded:
+        return longest
+    request = CollateLonger(longest.indices, tuple(longest.lengths.items()))
+    return replace(longest, basis="collate") if context.runner.run(request).reply else longest
+
+
 def survey(context: Context, model: CostModel) -> Longest | None:
     """Look the longest up, and if that bounds nothing, read lengths as fast as the host allows."""
-    longest, setup = look_up(context), context.setup
-    if not longest or longest.basis != "tail":
+    longest = look_up(context)
+    if not longest or longest.is_bounded:
         return longest
-    settings = _fastest_reader(context, model)
-    readers = max(1, settings.num_workers)
-    sample_s = max(model.samples.wall_s / readers, model.samples.cpu_s / model.cpus)
-    length = setup.workload.length
-    can_read_all = (length or math.inf) * sample_s < _LIKELY_TO_FINISH * _WHOLE_SURVEY_S
+    if (as_seen := with_cap(context, longest.as_seen())).is_bounded:
+        return as_seen
+    can_read_all = _whole_read_s(context, model) < _LIKELY_TO_FINISH * _WHOLE_SURVEY_S
     max_s = _WHOLE_SURVEY_S if can_read_all else _SURVEY_S
+    return _read_lengths(context, model, longest, min(max_s, _SURVEY_SHARE * context.budget.left_s))
+
+
+def survey_further(context: Context, model: CostModel, longest: Longest) -> Longest:
+    """Where a prediction decides the batch size, read all lengths, or else many more."""
+    most_s = _DECISIVE_SHARE * context.budget.left_s
+    can_read_all = _whole_read_s(context, model) < _NEARLY_SURE_TO_FINISH * most_s
+    max_s = most_s if can_read_all else min(most_s, _WHOLE_SURVEY_S)
+    return _read_lengths(context, model, longest, max_s) if max_s > 2 * _SURVEY_S else longest
+
+
+def _whole_read_s(context: Context, model: CostModel) -> float:
+    readers = max(1, _fastest_reader(context, model).num_workers)
+    sample_s = max(model.samples.wall_s / readers, model.samples.cpu_s / model.cpus)
+    return (context.setup.workload.length or math.inf) * sample_s
+
+
+def _read_lengths(context: Context, model: CostModel, longest: Longest, max_s: float) -> Longest:
+    settings, length = _fastest_reader(context, model), context.setup.workload.length
     order = UnreadBatches(length and math.ceil(length / _SURVEY_BATCH_SIZE))
-    max_s = min(max_s, _SURVEY_SHARE * context.budget.left_s)
     context.log.doing(f"reading lengths with {counted(settings.num_workers, 'worker')}")
     try:
         noted = context.runner.run(RunEpoch(settings, 1, order, max_s, without_steps=True)).lengths
@@ -60,7 +92,8 @@ def survey(context: Context, model: CostModel) -> Longest | None:
                 raise TrialFailed(cause) from None
         noted = failed.so_far.lengths  # trials will find any fault of the workers
     surveyed = longest_of(context, noted)
-    return surveyed if surveyed and surveyed.covers(longest) else longest
+    is_better = surveyed and (surveyed.is_bounded or longest.basis != "rough column")
+    return surveyed if surveyed and is_better and surveyed.covers(longest) else longest
 
 
 def _fastest_reader(context: Context, model: CostModel) -> Settings:
@@ -81,7 +114,9 @@ def step_on(
 ) -> tuple[Longest, Answer[int | None]]:
     """Return the lengths that were covered. The model may refuse a stretched sample."""
     context.log.doing(f"a step at batch {size} and length {longest.length:,}")
-    request = StepOnLongest(size, longest.indices, tuple(longest.lengths.items()), eager)
+    request = StepOnLongest(
+        size, longest.indices, tuple(longest.lengths.items()), eager, longest.copies(size or 1)
+    )
     try:
         return longest, context.runner.run(request)
     except TrialFailed as failed:

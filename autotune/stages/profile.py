@@ -1,6 +1,7 @@
 """`profile`: the stages in order."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,8 @@ from autotune.core.errors import OutOfTime
 from autotune.core.finding import Cause, Origin, errors_in
 from autotune.core.record import Record, Status
 from autotune.core.sameness import Doubt
+from autotune.core.units import format_size
+from autotune.stages import optimizer_batch
 from autotune.stages.bad_samples import require_sound_setup, with_files
 from autotune.stages.build_record import build_record
 from autotune.stages.context import Context
@@ -21,9 +24,9 @@ from autotune.stages.longest import look_up
 from autotune.stages.rehearsal.data import NOTED_EPOCHS, noted_epoch
 from autotune.stages.rehearsal.epochs import causes_in
 from autotune.stages.rehearsal.rehearse import Rehearsal
-from autotune.stages.rehearsal.result import RehearsalCutShort, RehearsalResult
+from autotune.stages.rehearsal.result import NO_OPTIMIZER_STEP, RehearsalCutShort, RehearsalResult
 from autotune.stages.rehearsal.sameness import SamenessCheck
-from autotune.stages.search import choice, job_figures
+from autotune.stages.search import choice, evidence, job_figures, own_words
 from autotune.stages.search.advise import Adviser
 from autotune.stages.search.journal import new_study, origin, resumed_study, what_changed
 from autotune.stages.search.probe import Probe, probe, with_steps
@@ -37,6 +40,11 @@ _REHEARSAL_STEPS = 5
 _KEPT_FROM_PROFILING, _KEPT_FROM_SEARCH = 1.5, 1.3
 _LEFT_BEFORE_SEARCH, _LEFT_DURING_SEARCH = 2.2, 1.5  # as shown to the user
 _MAX_KEPT_SHARE = 0.5  # of the time that is left
+_FOR_A_WHOLE_READ = 2.5  # times its length, to leave enough for the rest
+_OUT_OF_TIME = (
+    "The budget ended before any settings were verified. "
+    "Run again with a larger --budget, and --resume to keep what was measured."
+)
 _PROBE = TypeAdapter(Probe)
 
 
@@ -55,6 +63,21 @@ def _failures(result: RehearsalResult, can_shrink: bool, can_drop_workers: bool)
 
 def _can_shrink(race: Race, pick: Settings) -> bool:
     return any(size < (pick.batch_size or 0) for size in race.space.batch_sizes)
+
+
+def _lack_of_headroom(race: Race, result: RehearsalResult) -> list[Cause]:
+    if (used_bytes := result.peak.peak_bytes) <= race.space.step_limit_bytes:
+        return []
+    what = f"The peak of {format_size(used_bytes)} leaves under 10% of host memory free."
+    advice = "Use a smaller batch: a larger sample could end the run."
+    return [Cause("host-memory", what, advice, severity="warning", used_bytes=used_bytes)]
+
+
+class _Unproven(Exception):
+    """Nothing has failed, but what could has not been seen."""
+
+    def __init__(self, why: str) -> None:
+        self.why = why
 
 
 class _Profile:
@@ -78,6 +101,10 @@ class _Profile:
                 return self._record("ok", pick)
             causes = [] if race.avoided else [choice.nothing_fits(race.space, self._context.setup)]
             return self._record("unsafe", causes=causes)
+        except _Unproven as unproven:
+            return self._record(
+                "inconclusive", causes=list(self._found_in_rehearsal()), why=unproven.why
+            )
         except TrialFailed as failed:
             return self._record("unsafe", causes=[failed.cause])
         except OutOfTime as ended:
@@ -108,7 +135,7 @@ class _Profile:
         remembered = earlier and earlier.recall("probe")
         if resume and not remembered:
             self._log.tell("There is nothing to resume, so the search starts from the beginning.")
-        self._context = context = self._context.started()
+        self._context = context = optimizer_batch.for_search(self._context.started())
         try:
             kept = _PROBE.validate_python(remembered) if remembered else None
             if earlier and kept and (change := what_changed(context, earlier, kept)):
@@ -143,6 +170,7 @@ class _Profile:
                 race.warned_of += [(pick, one.cause) for one in result.doubts if one.cause]
                 continue
             if not failures:
+                self._require_evidence(race, pick, result)
                 pick = self._keeping_the_cache(race, pick, result)
                 verdict = whole_job.judge(pick, self._rehearsals[pick], self._rehearsal or result)
                 if verdict.fault:
@@ -155,12 +183,30 @@ class _Profile:
                 return pick
             # Learn from growth if there was any: it says why memory ran out.
             failure = max(failures, key=lambda one: one.code == "growth")
-            can_shrink = _can_shrink(race, pick)
+            can_shrink = _can_shrink(race, pick) and race.space.is_too_large_a_batch(failure, pick)
             race.learn(failure, pick)
             shapes_vary = result.longest or result.lengths
-            if can_shrink and failure.code == "device-memory" and shapes_vary:
+            if can_shrink and shapes_vary:
                 self._fit_to_longest(race, result)
         return None
+
+    def _require_evidence(self, race: Race, pick: Settings, result: RehearsalResult) -> None:
+        setup = self._context.setup
+        if result.lacks_optimizer_step:
+            raise _Unproven(NO_OPTIMIZER_STEP)
+        if note := evidence.unknown_accumulation_note(setup, pick):
+            raise _Unproven(note)
+        if evidence.lacks_worst_batch(setup, pick, result):
+            read_s = self._whole_read_s(race, pick)
+            budget_s = read_s and self._budget.elapsed_s + _FOR_A_WHOLE_READ * read_s
+            raise _Unproven(evidence.no_worst_batch_note(setup, pick, budget_s))
+
+    def _whole_read_s(self, race: Race, pick: Settings) -> float | None:
+        model, samples = race.space.model, race.epoch_samples(pick)
+        sample_s = max(
+            model.samples.wall_s / max(1, pick.num_workers), model.samples.cpu_s / model.cpus
+        )
+        return samples and samples * sample_s + self._expected_s(race, pick)
 
     def _try(self, race: Race, pick: Settings) -> tuple[RehearsalResult, list[Cause]]:
         """Rehearse the settings. Return the result, and what of it rules them out."""
@@ -168,7 +214,8 @@ class _Profile:
         self._rehearsed, self._rehearsal = pick, None
         self._rehearsal = result = self._rehearse(race, pick)
         can_drop_workers = race.space.allows(pick.but(num_workers=0))
-        failures = _failures(result, _can_shrink(race, pick), can_drop_workers)
+        failures = _failures(result, can_shrink := _can_shrink(race, pick), can_drop_workers)
+        failures = failures or (_lack_of_headroom(race, result) if can_shrink else [])
         self._log.add_trial(pick, next(iter(failures), None))
         race.add_doubts(result.doubts)
         return result, failures
@@ -196,9 +243,11 @@ class _Profile:
         if not (self._probe and sizes and context.setup.workload.forms_batches):
             return
         if longest := failed.longest or look_up(context, failed.lengths):
-            allowed = allowed_sizes(context.setup.job, context.setup.workload)
+            allowed = allowed_sizes(context.setup)
             climbed = sorted({*sizes, *(size for size in allowed if size < max(sizes))})
-            self._probe = with_steps(context, self._probe, climbed, longest)
+            ruled_out = [row for row in self._probe.rows if row.batch_size > max(sizes)]
+            found = with_steps(context, self._probe, climbed, longest)
+            self._probe = replace(found, rows=(*found.rows, *ruled_out))
             race.adopt_sizes(self._probe)
 
     @property
@@ -253,6 +302,13 @@ class _Profile:
             return RehearsalResult((cause,))
         longest = self._probe.longest if self._probe else None
         self._rehearsals[pick] = Rehearsal(self._context, pick, self._allowance_s, longest=longest)
+        result = self._rehearsals[pick].run()
+        is_unproven = evidence.lacks_worst_batch(self._context.setup, pick, result)
+        read_s = self._whole_read_s(race, pick) or math.inf
+        if not is_unproven or errors_in(result.findings) or 2 * read_s > self._budget.left_s:
+            return result
+        self._context.runner.restart(pick)
+        self._rehearsals[pick] = Rehearsal(self._context, pick, self._allowance_s, full=True)
         return self._rehearsals[pick].run()
 
     def _check_workers(self, race: Race, settings: Settings) -> None:
@@ -285,7 +341,11 @@ class _Profile:
                 race.warned_of.append((settings, cause))
 
     def _record(
-        self, status: Status, pick: Settings | None = None, causes: Sequence[Cause] = ()
+        self,
+        status: Status,
+        pick: Settings | None = None,
+        causes: Sequence[Cause] = (),
+        why: str = _OUT_OF_TIME,
     ) -> Record:
         context, found, race, rehearsal = self._context, self._probe, self._race, self._rehearsal
         is_uncapped = pick and not pick.env  # the user's own settings have won
@@ -293,6 +353,8 @@ class _Profile:
         findings: list[Cause] = [one for one in (crowding, *causes) if one]
         notes, skipped = [], []
         fields: dict[str, Any] = {"step_ceilings": found.ceilings if found else []}
+        if found and found.rows:
+            fields["batch_sizes"] = choice.batch_size_rows(found.rows, race, pick)
         if found and found.cache_speedup and not found.warms_whole:
             notes.append(
                 f"A second read of a sample was {found.cache_speedup:.0f} times faster. "
@@ -300,11 +362,12 @@ class _Profile:
             )
         if pick and found and race and rehearsal and self._adviser:
             findings += [*rehearsal.findings, *choice.warnings_on(race, pick)]
-            notes += choice.notes_on(race, pick, context.setup.workload)
+            notes += choice.notes_on(race, pick, context.setup)
             fields |= choice.record_fields(race, pick, context.setup.workload, found.batch_bound)
             fields |= self._adviser.record_fields(pick, rehearsal)
-            words = choice.own_words(context, pick, bool(rehearsal.coverage.other_loaders))
+            words = own_words.of_pick(context, pick, bool(rehearsal.coverage.other_loaders))
             fields |= {"changes": words.changes, "train_command": words.command}
+            fields["run_command"] = words.run_command
             skipped = [*rehearsal.skipped_checks, *self._adviser.skipped_checks(pick)]
             skipped += words.skipped_checks
             if verdict := self._verdict:
@@ -313,10 +376,7 @@ class _Profile:
                 skipped += job_figures.skipped_checks(verdict)
                 fields = job_figures.with_own_loop(fields, verdict, context.setup)
         if status == "inconclusive":
-            notes.append(
-                "The budget ended before any settings were verified. "
-                "Run again with a larger --budget, and --resume to keep what was measured."
-            )
-        findings += list(choice.avoided_findings(race, findings, status)) if race else []
+            notes.append(why)
+        findings += list(choice.avoided_findings(race, findings, status, pick)) if race else []
         results = (with_files(context, findings), notes, skipped, pick, rehearsal)
         return build_record("profile", status, context, *results, **fields)

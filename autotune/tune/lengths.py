@@ -10,14 +10,15 @@ import numpy as np
 from autotune.tune.estimates import ASSUMED_EPOCH_SAMPLES
 from autotune.wire.replies import Lengths
 
-# How the longest length is known. Only the first two bound it.
-Basis = Literal["all", "column", "rough column", "cut", "tail", "seen"]
+# How the longest length is known. Only the first three bound it.
+Basis = Literal["all", "column", "collate", "rough column", "cut", "tail", "seen"]
 
 _MIN_AT_CUT = 10  # samples of exactly the greatest length
 _MIN_TAIL, _TAIL_SHARE = 8, 0.25
 _FITS = ((2000, 0.5), (300, 0.0))  # samples, and the log-likelihood that a heavier tail may lack
 _RISK = 0.03  # that the dataset holds a longer sample, if its tail is as fitted
 _MAX_STRETCH = 8
+_RARE_SUM = 4.0  # standard deviations
 _CORRELATED = 0.95  # an axis that follows the main one this closely is ranked by the same column
 
 
@@ -30,6 +31,7 @@ class Longest:
     basis: Basis  # for that axis
     samples_read: int
     column: str | None = None
+    spread: float = 0.0  # the deviation of that axis, over the way from its mean to its longest
 
     @property
     def length(self) -> int:
@@ -37,11 +39,15 @@ class Longest:
 
     @property
     def is_bounded(self) -> bool:
-        return self.basis in ("all", "column")
+        return self.basis in ("all", "column", "collate")
 
     @property
     def is_predicted(self) -> bool:
         return self.lengths != self.seen
+
+    def copies(self, batch_size: int) -> int:
+        """Return how many of the longest, among usual samples, make a rare sum of lengths."""
+        return 1 + math.floor(_RARE_SUM * self.spread * math.sqrt(batch_size - 1) + 0.5)
 
     def as_seen(self) -> "Longest":
         return replace(
@@ -56,6 +62,7 @@ class Longest:
         return {
             "all": f"the longest of all {self.samples_read:,}",
             "column": f"the longest, going by {self.column}",
+            "collate": "the collate function cuts off any longer one",
             "rough column": f"the longest of those that {self.column} ranks highest",
             "cut": f"where many of the {read} are cut off",
             "tail": f"predicted from the {read}, whose longest has {self.seen[self.axis]:,}",
@@ -94,7 +101,8 @@ def find_longest(noted: Sequence[Lengths], dataset_samples: int | None) -> Longe
     longest = dict.fromkeys(int(indices[varying[axis].argmax()]) for axis in by_axis)
     seen = {axis: int(found.max()) for axis, found in varying.items()}
     known = tuple(index for index in longest if index >= 0)
-    return Longest(lengths, seen, known, main, bases[main], len(once), column)
+    spread = float(varying[main].std() / (seen[main] - varying[main].mean()))
+    return Longest(lengths, seen, known, main, bases[main], len(once), column, spread)
 
 
 def _tail(sizes: Sequence[int] | np.ndarray, total: int, most: int, doubt: float) -> int:

@@ -34,16 +34,20 @@ def _bursts(one: TimedPass) -> list[int]:
     return [number for number, wait_s in enumerate(one.waits_s) if wait_s >= least_s]
 
 
-def steady_batches(one: TimedPass, settings: Settings, is_first: bool = False) -> range:
-    """Return whole bursts, or else whole rounds of the workers, without the start and the end.
+def steady_batches(
+    one: TimedPass, settings: Settings, is_first: bool = False, step_batches: int = 1
+) -> range:
+    """Return whole bursts, optimizer steps or rounds of the workers, without the start and the end.
 
     At the end the workers have nothing left to do, so the last steps have the CPUs to themselves.
     """
     count, workers, bursts = len(one.waits_s), max(1, settings.num_workers), _bursts(one)
-    if bursts and bursts[-1] - bursts[0] >= count // 2:
+    if step_batches == 1 and bursts and bursts[-1] - bursts[0] >= count // 2:
         return range(bursts[0] + 1, bursts[-1] + 1) or range(count)
     first = min(max(workers, _WARMING_BATCHES if is_first else 1), count // 2)
     length = count - first - min(settings.queued_batches, (count - first) // 3)
+    if step_batches > 1:
+        return range(first, min(count, first + max(1, length // step_batches) * step_batches))
     return range(first, first + (length // workers * workers or length))
 
 
@@ -70,7 +74,9 @@ class LoaderCost:
         self.times, self.batches, self.passes = times, batches, passes
         self._host, self._passes_in_run = host, max(1.0, passes * epochs)
         first, settings, self._usual = times.passes[0], times.settings, usual_pass(times)
-        self._steady = steady = steady_batches(self._usual, settings, self._usual is first)
+        self._steady = steady = steady_batches(
+            self._usual, settings, self._usual is first, times.step_batches
+        )
         self.work_s = batches * _mean(self._usual.works_s, steady)
         if not settings.num_workers:
             self.load_s, self.load_cpu_s = _mean(self._usual.waits_s, steady), times.wait_cpu_s
@@ -110,7 +116,8 @@ class LoaderCost:
         if len(usual.waits_s) >= self.pass_batches:
             return 2 * MIN_RELATIVE_ERROR
         bursts = [n + 1 for n in _bursts(usual) if n + 1 in range(steady.start, steady.stop + 1)]
-        ends = bursts if bursts[1:] else range(steady.start, steady.stop + 1, workers)
+        period = self.times.step_batches if self.times.step_batches > 1 else workers
+        ends = bursts if bursts[1:] else range(steady.start, steady.stop + 1, period)
         blocks = min(_BLOCKS, len(ends) - 1)
         if blocks < 2:
             return _UNKNOWN_ERROR

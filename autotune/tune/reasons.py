@@ -80,10 +80,16 @@ class Reasons:
         size = self._pick.batch_size or 1
         is_largest = size == max(self._space.batch_sizes)
         bound = self._batch_bound if is_largest else None
-        if bound == "memory" or size == self._space.max_batch_size:
+        larger = [n for n in self._space.batch_sizes if n > size]
+        is_limited = min(larger, default=size + 1) > self._space.max_batch_size
+        is_limited |= bool(larger and self._space.lacks(self._pick.but(batch_size=min(larger))))
+        if bound == "memory" or is_limited:
             return "the largest measured to leave memory headroom"
         if bound == "time":
             return "the budget left no time to try a larger one"
+        tried = (one.settings.batch_size or 0 for one in self._measured)
+        if not is_largest and self._model.steps and max(tried) <= size:
+            return "a larger batch was timed on ready batches, and is predicted to be no faster"
         if is_largest and job.batch_size:
             return self._versus("a smaller batch", "batch_size", max(1, size // 2))
         return self._versus("a larger batch", "batch_size", 2 * size)

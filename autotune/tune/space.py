@@ -49,6 +49,7 @@ class Space:
     no_workers_fails: bool = False
     persistence: bool | None = None
     max_batch_size: float = math.inf
+    step_limit_bytes: float = math.inf  # of host memory, with the headroom that steps on it need
     kept_cache: str | None = None  # for whose sake the workers persist
     ceilings: dict[str, float] = field(default_factory=dict)  # by finding code
 
@@ -65,7 +66,7 @@ class Space:
     def lacks(self, settings: Settings) -> Code | None:
         """Return the code of a resource that these settings are predicted to exhaust."""
         available = {
-            "host-memory": self.limits.host_bytes,
+            "host-memory": min(self.limits.host_bytes or math.inf, self.step_limit_bytes),
             "shared-memory": self.limits.shm_bytes and HEADROOM * self.limits.shm_bytes,
             "open-files": self.limits.open_files and HEADROOM * self.limits.open_files,
         }
@@ -253,6 +254,17 @@ class Space:
         ceilings = {code: most for code, most in self.ceilings.items() if code != "host-memory"}
         return replace(self, model=model, ceilings=ceilings)
 
+    def is_too_large_a_batch(self, cause: Cause, settings: Settings) -> bool:
+        """On the CPU, a smaller batch may free more host memory than fewer workers would."""
+        if cause.code != "host-memory" or cause.other_loader or not self.batch_sizes:
+            return cause.code == "device-memory"
+        alone, needed_bytes = settings.but(num_workers=0), self.model.host_bytes
+        smaller = max((n for n in self.batch_sizes if n < (settings.batch_size or 0)), default=None)
+        if not (smaller and self.step_limit_bytes < math.inf):
+            return False
+        freed_bytes = needed_bytes(alone) - needed_bytes(alone.but(batch_size=smaller))
+        return freed_bytes > needed_bytes(settings) - needed_bytes(alone)
+
     def after(self, cause: Cause, settings: Settings) -> Space:
         """Return the space without the settings that would repeat this fault."""
         return replace(self, doubts=())._without(cause, settings).with_doubts(self.doubts)
@@ -266,7 +278,7 @@ class Space:
             others = tuple(size for size in self.batch_sizes if size != settings.batch_size)
             largest = self.max_batch_size if others else -1
             return replace(space, batch_sizes=others or self.batch_sizes, max_batch_size=largest)
-        if code == "device-memory":
+        if self.is_too_large_a_batch(cause, settings):
             return space._with_smaller_batches(settings)
         if code == "stale-epoch" and cause.origin is not Origin.SENDING:
             return replace(space, persistence=False)

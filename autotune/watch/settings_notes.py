@@ -27,7 +27,7 @@ _CANNOT_TAKE_EFFECT = {
     Why.OWN_BATCHES: ("this loader forms its own batches", _IN_THE_SCRIPT),
     Why.ACCUMULATION: (
         "it goes with gradient accumulation, which only the script can do",
-        "Pass {batch_size} and {gradient_accumulation} through the script's own flags.",
+        "Give the script both the file's batch size and its gradient_accumulation.",
     ),
     Why.NO_ACCELERATOR: ("there is no accelerator to pin memory for", _IN_THE_SCRIPT),
     Why.OVERRIDDEN: ("the script or its framework gives the loader another value", _IN_THE_SCRIPT),

@@ -1,6 +1,6 @@
 """What ranks tell the supervisor: replies, failures, and notes about single samples."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from autotune.wire.applying import Candidate, LoaderMark
@@ -30,6 +30,19 @@ class ScriptFacts:
     makes_own_iterators: bool = False  # a subclass, on which persistent_workers has no effect
     has_inner_loader: bool = False  # which its dataset iterates, in the trainer
     under_run: Candidate | None = None  # what `run` would take it for, if for the tuned one
+    accumulation: int | None = 1  # batches in an optimizer step; None if its optimizer made none
+    optimizer_at: str | None = None  # the line that steps it
+
+    @property
+    def step_batches(self) -> int:
+        """After so many batches, every part of its loop has run."""
+        return max(self.batches_per_step, self.accumulation or 1)
+
+    def accumulating(self, batches: int) -> "ScriptFacts":
+        """Return those of a launch with another accumulation. A Trainer fetches that many."""
+        fetches_all = self.batches_per_step == self.accumulation
+        fetched = batches if fetches_all else self.batches_per_step
+        return replace(self, accumulation=batches, batches_per_step=fetched)
 
 
 @dataclass(frozen=True)
@@ -103,6 +116,7 @@ class StepCost:
     cpu_s: float
     device_bytes: int | None = None
     host_share: float = 1.0  # of the step, after which the host is free to load the next batch
+    tokens: float | None = None  # in a batch, without padding
 
 
 @dataclass(frozen=True)
@@ -149,6 +163,7 @@ class EpochReport:
     pool_cpu_share: float
     device_bytes: int | None
     optimizer_stepped: bool = True
+    has_optimizer: bool = True
     last_step_s: float = 0.0
     distinct_samples: int = 0  # read by this process so far, where the workload has a population
     doubt: "NonFinite | None" = None  # not certain to harm the real run

@@ -60,6 +60,15 @@ class StepOnLongest(Request[int | None]):
     indices: tuple[int, ...]
     lengths: tuple[tuple[str, int], ...]  # by axis; a sample is stretched to any that none reaches
     eager: bool = False
+    copies: int = 1  # of the longest, so that the sum of the lengths is a high one too
+
+
+@dataclass(frozen=True)
+class CollateLonger(Request[bool]):
+    """The reply says whether a far longer sample than these gives a batch of the same shape."""
+
+    indices: tuple[int, ...]
+    lengths: tuple[tuple[str, int], ...]
 
 
 @dataclass(frozen=True)

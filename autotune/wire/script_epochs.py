@@ -32,6 +32,18 @@ class Kept:
 
 
 @dataclass(frozen=True)
+class KeptResults:
+    """What an evaluation keeps for each batch, until its pass ends."""
+
+    host_bytes: int
+    device_bytes: int
+    is_sure: bool  # the pass was long enough to tell that from batches of unequal size
+    is_joined: bool = False  # into one array, which copies them
+    is_by_trainer: bool = False  # Hugging Face's
+    batches_on_device: int | None = None  # at most, before they are moved to the host
+
+
+@dataclass(frozen=True)
 class LoaderUse:
     """What a script has done with one loader. A pass is one ``iter(loader)``."""
 
@@ -54,6 +66,7 @@ class LoaderUse:
     kept_in_pass: Kept = Kept()  # at the last batch of its first shortened pass
     holder: str | None = None  # the variable that holds them
     kept_at: str | None = None
+    kept_results: KeptResults | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +82,7 @@ class ScriptReport:
     counts_epochs: bool = False  # its loop has a variable for them
     epoch_starts: int = 0  # up to which every loader's workers were started
     device_bytes: int | None = None
+    optimizer_stepped: bool = False
     times: "ScriptTimes | None" = None
 
 

@@ -55,6 +55,7 @@ class LoaderTimes:
     gap_cpu_s: float = 0.0
     batch_bytes: int = 0
     batch_samples: int = 1
+    step_batches: int = 1  # that make one optimizer step
     handles: tuple[Handle, ...] = ()
     proof: WorkerProof | None = None
 

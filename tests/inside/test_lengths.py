@@ -9,7 +9,7 @@ import torch
 from running import dltune, write_config
 
 from autotune.inside import lengths
-from autotune.inside.checks.length_columns import _best_column, _read_longest
+from autotune.inside.checks.length_columns import _best_column, _largest, _read_longest
 
 Pair = namedtuple("Pair", "wave label")
 SIZES = np.random.default_rng(0).integers(10, 500, 64).tolist()
@@ -91,3 +91,18 @@ def test_a_check_fails_a_batch_size_that_the_longest_of_many_samples_would_end(t
     (finding,) = result.errors
     assert finding["code"] == "device-memory"
     assert "length 2,000 (the longest, going by dataset.frames)" in finding["message"]
+
+
+@pytest.mark.parametrize("column", ["input_ids", "text"])
+def test_a_hugging_face_datasets_lengths_come_from_its_table(column):
+    datasets = pytest.importorskip("datasets")
+    sizes = [*SIZES * 40, 9000, *SIZES]
+    rows = [[1] * size if column == "input_ids" else "a" * size for size in sizes]
+    whole = datasets.Dataset.from_dict({"id": range(len(rows)), column: rows})
+    dataset = whole.shuffle(seed=0)
+    seen = lengths.of_samples([dataset[n] for n in range(32)], range(32))
+
+    name, found = _best_column(dataset, len(dataset), seen)
+
+    longest = next(iter(_largest(found, range(len(dataset)), None)))
+    assert name == f"dataset[{column!r}]" and len(dataset[longest][column]) == 9000

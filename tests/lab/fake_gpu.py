@@ -187,6 +187,11 @@ vars(torch.accelerator).update(
 )
 
 
+def serve_scripts():
+    """Take this for the device of a script whose loss is on the CPU."""
+    device.Device = lambda handle, problem=None: device.Cuda(handle)
+
+
 class Model(torch.nn.Module):
     """``queue`` is in steps. An input above 100 fails its kernel.
 

@@ -185,6 +185,8 @@ class FakeRunner:
                 if world.device_load(size, length) > 1:
                     return failure(out_of_device_memory())
                 return Answer([self._device_bytes(size, length)])
+            case requests.CollateLonger(_, ((_, length),)):
+                return Answer([length >= world.collate_cuts_at])
             case requests.Measure(settings):
                 return self._failure_to_start(settings) or self._measure(request)
             case requests.RunEpoch(settings):

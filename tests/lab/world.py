@@ -85,6 +85,7 @@ class World:
     # Where lengths vary: a function of a generator and a count. Capacity is then for a length of 1.
     draw_lengths: Callable | None = None
     length_power: int = 1  # of the device's memory
+    collate_cuts_at: float = math.inf
     lists_lengths: bool = False
     seems_fixed: bool = False  # to the probe
     # Faults, which World.random leaves out.
@@ -167,7 +168,11 @@ class World:
     def device_load(self, size, length=None):
         """Return the share of the device that a batch takes, by default one with the longest."""
         length = length or (self.lengths.max() if self.draw_lengths else 1)
-        return size * float(length) ** self.length_power / self.device_capacity
+        return (
+            size
+            * float(min(length, self.collate_cuts_at)) ** self.length_power
+            / self.device_capacity
+        )
 
     def step_s(self, size):
         return self.launch_s + size * self.step_s_per_sample

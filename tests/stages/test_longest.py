@@ -31,7 +31,7 @@ def test_a_tail_that_cannot_be_bounded_is_predicted_and_named_beside_the_verdict
     reports_device_memory,
 ):
     world = World.with_lengths(
-        LOG_NORMAL, reports_device_memory=reports_device_memory, samples=3_000_000
+        LOG_NORMAL, reports_device_memory=reports_device_memory, samples=12_000_000
     )
 
     record = tune(world)

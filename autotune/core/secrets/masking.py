@@ -10,7 +10,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -49,9 +49,15 @@ def known_secrets() -> frozenset[str]:
     return _in_environment(tuple(os.environ.items())) | _remembered
 
 
-def mask(text: str, also: frozenset[str] = frozenset()) -> str:
+def mask(text: str) -> str:
     """Return a message or a line of code without its secrets."""
-    return _without(text, _in_text(text), known_secrets() | also)
+    return _without(text, _in_text(text), known_secrets())
+
+
+def masker(also: frozenset[str]) -> Callable[[str], str]:
+    """Return ``mask`` for many texts, most of which are repeats."""
+    known = known_secrets() | also
+    return functools.cache(lambda text: _without(text, _in_text(text), known))
 
 
 def masked_arguments(data: Any, name: str = "", short_at: Container[KeyPath] | None = None) -> Any:
@@ -79,9 +85,9 @@ def secrets_in_texts(texts: Iterable[str]) -> frozenset[str]:
 
 
 def mask_refusal(error: UsageError) -> None:
-    also = secrets_in_texts(error.args)
+    masked = masker(secrets_in_texts(error.args))
     texts = (error.message, error.remedy, error.user_traceback)
-    error.args = tuple(mask(text, also) for text in texts)
+    error.args = tuple(map(masked, texts))
     error.message, error.remedy, error.user_traceback = error.args
 
 

@@ -14,6 +14,7 @@ from autotune.core.secrets.leaves import leaves, replaced
 from autotune.core.secrets.masking import (
     mask,
     masked_arguments,
+    masker,
     remember_those_in,
     secrets_in_texts,
 )
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 # Programs compare these with dltune's own words, which a weak password may equal.
 _OWN_WORDS = {"dataloader", "baseline", "stage", "outcome", "setting", "before", "after"}
-_NO_PROSE = {*_OWN_WORDS, "job", "env", "typed_env", "train_command", "snippet"}
+_NO_PROSE = {*_OWN_WORDS, "job", "env", "typed_env", "train_command", "run_command", "snippet"}
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def stored(record: Record) -> Stored:
 def masked(record: Record) -> Record:
     """Return the record without secrets, wherever they have spread to."""
     job, written = record.job, stored(record)
-    remember_those_in([job.stored(), record.env, record.train_command])
+    remember_those_in([job.stored(), record.env, record.train_command, record.run_command])
     parts = {
         "job": _masked_job(job, written.templates),
         "env": masked_arguments(written.env),
@@ -61,6 +62,7 @@ def masked(record: Record) -> Record:
             one.model_copy(update={"env": masked_arguments(one.env)}) for one in record.trials
         ],
         "train_command": record.train_command and _command(record.train_command, job, written),
+        "run_command": record.run_command and _command(record.run_command, job, written),
         "snippet": record.snippet and _snippet(record.snippet, job, written),
     }
     return masked_prose(record.model_copy(update=parts))
@@ -133,5 +135,4 @@ def masked_prose(model: ModelT) -> ModelT:
     """Return a finding, or any model, without secrets in its sentences."""
     texts: list[str] = []
     _with_prose(model, texts.append)
-    also = secrets_in_texts(texts)
-    return cast(ModelT, _with_prose(model, lambda text: mask(text, also)))
+    return cast(ModelT, _with_prose(model, masker(secrets_in_texts(set(texts)))))

@@ -103,6 +103,9 @@ def _columns(holder: Any, count: int, name: str, depth: int) -> Iterator[tuple[s
         for found, column in _columns(inner, len(inner), name, depth):
             yield found, _through(column, holder.indices)
         return
+    if (table := _arrow_rows(holder)) is not None and len(holder) == count:
+        yield from _from_arrow(*table, name)
+        return
     for suffix, value in _parts(holder):
         with contextlib.suppress(Exception):
             rows = getattr(value, "iloc", value)  # pandas indexes by label otherwise
@@ -115,7 +118,44 @@ def _columns(holder: Any, count: int, name: str, depth: int) -> Iterator[tuple[s
                 yield from _columns(value, count, name + suffix, depth - 1)
 
 
+def _arrow_rows(holder: Any) -> tuple[Any, Any] | None:
+    """Return the table of a Hugging Face Dataset, and the rows that it has selected, if any."""
+    if not any(kind.__module__ == "datasets.arrow_dataset" for kind in type(holder).__mro__):
+        return None
+    selected = holder._indices
+    return holder.data, None if selected is None else selected.column(0).to_numpy()
+
+
+def _from_arrow(table: Any, selected: Any, name: str) -> Iterator[tuple[str, Column]]:
+    """Arrow keeps where each row begins, so no row has to be read."""
+    import pyarrow.compute as compute  # type: ignore[import-untyped]  # the dataset has brought it
+
+    measures = (compute.list_value_length, compute.binary_length, _as_numbers)
+    for key in table.column_names:
+        for measure in measures:
+            with contextlib.suppress(NotImplementedError, TypeError, ValueError):
+                values = np.asarray(measure(table.column(key)), dtype=float)
+                yield f"{name}[{key!r}]", _Listed(values if selected is None else values[selected])
+                break
+
+
+def _as_numbers(column: Any) -> Any:
+    return column.cast("double")
+
+
+@dataclasses.dataclass
+class _Listed:
+    """A column whose values are all at hand."""
+
+    values: np.ndarray
+
+    def __call__(self, index: int) -> float:
+        return float(self.values[index])
+
+
 def _through(column: Column, indices: Any) -> Column:
+    if isinstance(column, _Listed):
+        return _Listed(column.values[np.asarray(indices)])
     return lambda index: column(int(indices[index]))
 
 
@@ -156,6 +196,8 @@ def _file_bytes(path: str | Path) -> int:
 
 def _largest(column: Column, indices: Sequence[int], driver: Driver) -> dict[int, float]:
     """Return the column's largest values by index, falling, or none if it is too slow to read."""
+    if isinstance(column, _Listed):
+        return _top(column.values[np.asarray(indices)], indices)
     values, started = np.zeros(len(indices)), time.perf_counter()
     for done, index in enumerate(indices):
         with contextlib.suppress(OSError, TypeError, ValueError, LookupError):
@@ -164,5 +206,9 @@ def _largest(column: Column, indices: Sequence[int], driver: Driver) -> dict[int
             driver.link.heartbeat.progress += 1
             if (time.perf_counter() - started) * len(indices) / done > _SCAN_S:
                 return {}
+    return _top(values, indices)
+
+
+def _top(values: np.ndarray, indices: Sequence[int]) -> dict[int, float]:
     places = np.argsort(-np.nan_to_num(values))[:_MAX_CANDIDATES]
     return {int(indices[place]): float(values[place]) for place in places}

@@ -6,7 +6,8 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from itertools import chain, cycle, islice
+from dataclasses import replace
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from autotune.inside.clocks import CPU_TIME_IS_COARSE, queued_s
 from autotune.inside.driver.driver import Driver, Steps
 from autotune.inside.loader.base import empty_dataset
 from autotune.wire.replies import SampleCosts, StepCost
-from autotune.wire.requests import StepOnLongest, TimeSamples, TimeStep
+from autotune.wire.requests import TimeSamples, TimeStep
 
 _CHUNK_S = 0.04
 _MIN_CHUNKS, _MAX_CHUNKS, _MAX_CHUNK_SAMPLES = 4, 200, 64
@@ -129,6 +130,7 @@ class SamplePool:
         return self._driver.tracer.collate(self._loader.collate_fn, samples)
 
     def _summarize(self, chunks: list[_Chunk]) -> SampleCosts:
+        self._shapes_vary = self._shapes_vary or self._pairs_differ()
         first, later = chunks[0], chunks[1:] or chunks
         read, burst_samples = sum(chunk.samples for chunk in chunks), None
         if bursts := _later_bursts(chunks):
@@ -152,7 +154,7 @@ class SamplePool:
             tensors_per_batch=round(widest.tensors - per_sample * widest.samples),
             tensors_per_sample=per_sample,
             own_batch_samples=None if self._loader.forms_batches else round(count / len(later)),
-            shapes_vary=self._shapes_vary or self._pairs_differ(),
+            shapes_vary=self._shapes_vary,
             on_device=self._on_device,
             can_be_pinned=not self._on_device and self._can_pin(),
         )
@@ -186,52 +188,54 @@ class SamplePool:
         timed = [chunk for chunk in again if chunk]
         return sum(chunk.wall_s for chunk in timed) / sum(chunk.samples for chunk in timed)
 
-    def ready_batch(self, batch_size: int | None) -> Any:
+    def ready_batch(self, batch_size: int | None, first: int = 0) -> Any:
+        """``first`` is the place of its first sample among those that are kept."""
         if self._largest_batch is None and not self._samples:
             self.time_samples(TimeSamples(0.0, batch_size))
         if self._samples and batch_size:
-            repeated = [self._samples[n % len(self._samples)] for n in range(batch_size)]
-            return self._collate(batches.copy_to_collate(repeated))
+            return self.collated(list(islice(cycle(self._samples), first, first + batch_size)))
         if batch_size and self._loader.forms_batches:
             return self._collate(self._loader.batch_reader(self._driver.tracer)(batch_size))
         return self._largest_batch
 
-    def longest_batch(self, request: StepOnLongest) -> Any:
-        """Return a batch of usual samples among which each of the lengths is reached."""
-        self._driver.read_here()
-        size, tracer = request.batch_size or 1, self._driver.tracer
-        usual = self._samples or self._loader.batch_reader(tracer)(min(size, _POOL_SAMPLES))
-        long = [tracer.read_one(index) for index in request.indices[:size]] or usual[:1]
-        measured = [lengths.of_sample(sample) for sample in long]
-        unreached = {
-            axis: length
-            for axis, length in request.lengths
-            if all(one.get(axis, 0) < length for one in measured)
-        }
-        long[0] = lengths.stretched(long[0], unreached)
-        return self._collate(batches.copy_to_collate(list(islice(chain(long, cycle(usual)), size))))
+    def batches_for_a_step(self, batch_size: int | None, count: int) -> list[Any]:
+        """Where shapes vary, every size is then timed on the same samples."""
+        first = self.ready_batch(batch_size)
+        starts = range(batch_size, len(self._samples), batch_size) if batch_size else ()
+        later = starts[: count - 1] if self._shapes_vary else ()
+        return [first, *(self.ready_batch(batch_size, start) for start in later)]
+
+    def usual_samples(self, count: int = 1) -> list[Any]:
+        read = self._loader.batch_reader(self._driver.tracer)
+        return self._samples or list(read(min(count, _POOL_SAMPLES)))
+
+    def collated(self, samples: list[Any]) -> Any:
+        return self._collate(batches.copy_to_collate(samples))
 
 
 @contextlib.contextmanager
-def _compiled_unless(eager: bool) -> Iterator[None]:
+def compiled_unless(eager: bool) -> Iterator[None]:
     with torch.compiler.set_stance("force_eager") if eager else contextlib.nullcontext():
         yield
 
 
-class _ReadyBatch:
-    """Feeds one batch to the training loop, again and again."""
+class ReadyBatches:
+    """Feeds a few batches to the training loop, again and again."""
 
-    def __init__(self, driver: Driver, batch: Any, size: int | None) -> None:
+    def __init__(self, driver: Driver, ready: list[Any], size: int | None) -> None:
         self._driver, self._size = driver, size
-        self.samples = size or batches.leading_size(batch) or 1
-        twin = pinned(batch) if driver.device.info().can_pin else None
-        self._batch = batch if twin is None else twin
+        self.samples = size or batches.leading_size(ready[0]) or 1
+        can_pin = driver.device.info().can_pin
+        twins = {id(batch): pinned(batch) if can_pin else None for batch in ready}
+        self._batches = cycle([one if twins[id(one)] is None else twins[id(one)] for one in ready])
         # Accumulate over two batches at most: that shows the gradients kept during a forward pass.
         accumulation = driver.batches_per_step(size)
         driver.accumulation = accumulation if driver.script else min(2, accumulation)
 
     def step(self) -> Steps[None]:
-        yield from self._driver.step(batches.shallow_copy(self._batch), self.samples, self._size)
+        yield from self._driver.step(
+            batches.shallow_copy(next(self._batches)), self.samples, self._size
+        )
 
     def optimizer_step(self) -> Steps[None]:
         for _ in range(self._driver.accumulation):
@@ -243,7 +247,7 @@ class _ReadyBatch:
         driver.start_peak()
         for _ in range(2 if driver.script else 1):  # a script may fetch a batch before it steps
             yield from self.optimizer_step()
-        yield from driver.step_until_optimizer_does(self._batch, self.samples, self._size)
+        yield from driver.step_until_optimizer_does(next(self._batches), self.samples, self._size)
         driver.synchronize()
         driver.start_peak()  # the first step's peak includes trying out kernels
         if driver.peak_bytes() is not None:
@@ -253,8 +257,10 @@ class _ReadyBatch:
 
 def time_step(driver: Driver, pool: SamplePool, request: TimeStep) -> Steps[StepCost]:
     driver.loader.close()
-    ready = _ReadyBatch(driver, pool.ready_batch(request.batch_size), request.batch_size)
-    with _compiled_unless(request.eager):
+    size = request.batch_size
+    fed = pool.batches_for_a_step(size, driver.batches_per_step(size) if driver.script else 1)
+    ready, tokens = ReadyBatches(driver, fed, size), list(filter(None, map(batches.tokens, fed)))
+    with compiled_unless(request.eager):
         yield from ready.warm_up()
         least = 1 if driver.peak_bytes() is None else 2
         started, cpu_started, steps, host_s = driver.now_s(), time.process_time(), 0, 0.0
@@ -266,13 +272,7 @@ def time_step(driver: Driver, pool: SamplePool, request: TimeStep) -> Steps[Step
         driver.synchronize()
     elapsed_s, count = driver.now_s() - started, steps * driver.accumulation
     host_share = min(1.0, host_s * steps / elapsed_s) if least > 1 else 1.0
-    return StepCost(
+    cost = StepCost(
         ready.samples, elapsed_s / count, cpu_s / count, driver.peak_bytes(), host_share
     )
-
-
-def step_on_longest(driver: Driver, pool: SamplePool, request: StepOnLongest) -> Steps[int | None]:
-    ready = _ReadyBatch(driver, pool.longest_batch(request), request.batch_size)
-    with _compiled_unless(request.eager):
-        yield from ready.warm_up()
-    return driver.peak_bytes()
+    return replace(cost, tokens=statistics.fmean(tokens) if tokens else None)

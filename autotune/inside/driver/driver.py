@@ -8,13 +8,12 @@ from collections.abc import Generator
 from itertools import count
 from typing import Any, TypeVar
 
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
 from autotune.core.job import Job
 from autotune.inside import batches, lengths
 from autotune.inside.driver.batch_watch import LabelWatch, UnusualBatches
 from autotune.inside.driver.culprits import LossWatch
 from autotune.inside.driver.device import Device
+from autotune.inside.driver.optimizers import optimizers
 from autotune.inside.driver.ranks import Ranks, UnevenStreams
 from autotune.inside.link import Link
 from autotune.inside.loader.base import Loader
@@ -27,7 +26,8 @@ ResultT = TypeVar("ResultT")
 # Yields each batch that the training loop is to run a step on, and returns a result.
 Steps = Generator[Any, None, ResultT]
 _WARMING_STEPS = 2
-# A GradScaler skips up to 16 steps, and a script may accumulate over many batches before each.
+_OPTIMIZER_BUDGET_SHARE = 0.25  # of one that is stated
+# A GradScaler skips up to 16 steps.
 _MIN_TRIES_FOR_OPTIMIZER, _MIN_WAIT_FOR_OPTIMIZER_S, _MAX_WAIT_FOR_OPTIMIZER_S = 20, 2.0, 30.0
 _REMEMBERED_BATCHES = 8  # the host may be this far ahead of a kernel that fails
 
@@ -68,8 +68,13 @@ class Driver:
         self.stepped_indices: deque[list[Any]] = deque(maxlen=_REMEMBERED_BATCHES)
         self._stepped_shapes: set[object] = set()
         self._earlier_peak_bytes = 0
-        self.optimizer_stepped = self._has_waited_for_optimizer = not trains
-        register_optimizer_step_post_hook(lambda *_: setattr(self, "optimizer_stepped", True))
+        self._has_waited_for_optimizer = not trains
+        self._recent_steps_s: deque[float] = deque(maxlen=script.batches_per_step if script else 1)
+        optimizers.install()
+
+    @property
+    def optimizer_stepped(self) -> bool:
+        return optimizers.has_stepped or not self.has_step
 
     def open(self, settings: Settings) -> None:
         self.loader.open(settings)
@@ -89,8 +94,7 @@ class Driver:
         self.tracer.begin_epoch()
 
     def batches_per_step(self, batch_size: int | None) -> int:
-        fetched_together = self.script.batches_per_step if self.script else 1
-        return max(fetched_together, self.job.accumulation(batch_size))
+        return self.script.step_batches if self.script else self.job.accumulation(batch_size)
 
     @property
     def warm_up_batches(self) -> int:
@@ -149,12 +153,28 @@ class Driver:
                 cpu_s = time.process_time() - cpu_started
                 self.device.synchronize()
                 few.add(self.now_s() - started, cpu_s)
-        self.last_step_s = self.now_s() - started
+        self._recent_steps_s.append(self.now_s() - started)  # a script may fetch several first
+        self.last_step_s = statistics.fmean(self._recent_steps_s)
         if self.step_error:
             error, self.step_error = self.step_error, None
             raise error
         heartbeat.progress += 1
         self._steps_by_size[size] += 1
+
+    def count_accumulation(self, batch: Any) -> Steps[None]:
+        """Repeat a batch until a script's optimizer steps have shown how many each takes."""
+        deadline = self.now_s() + self._optimizer_wait_s
+        while True:
+            is_late = self.now_s() > deadline or batch is None
+            is_unknown, is_late = self.ranks.any(not optimizers.is_counted, is_late)
+            if is_late or not is_unknown:
+                return
+            yield from self.step(batches.shallow_copy(batch), 1, None)
+
+    @property
+    def _optimizer_wait_s(self) -> float:
+        budget_s = self.job.budget
+        return _OPTIMIZER_BUDGET_SHARE * budget_s if budget_s else _MAX_WAIT_FOR_OPTIMIZER_S
 
     def step_until_optimizer_does(self, batch: Any, samples: int, size: int | None) -> Steps[None]:
         """Repeat a batch until the optimizer has really stepped, and so has allocated its state."""
@@ -165,7 +185,10 @@ class Driver:
         for tries in count():
             waited_s = self.now_s() - started
             is_enough = tries >= _MIN_TRIES_FOR_OPTIMIZER and waited_s > _MIN_WAIT_FOR_OPTIMIZER_S
-            is_late = waited_s > _MAX_WAIT_FOR_OPTIMIZER_S or not self.has_real_steps
+            is_enough &= (
+                tries >= _MIN_TRIES_FOR_OPTIMIZER * self.accumulation or not optimizers.exists
+            )
+            is_late = waited_s > self._optimizer_wait_s or not self.has_real_steps
             if self.ranks.any(self.optimizer_stepped or is_enough or is_late)[0]:
                 break
             yield from self.step(batches.shallow_copy(batch), samples, size)

@@ -9,6 +9,7 @@ from typing import Any
 from autotune.inside.batches import shallow_copy
 from autotune.inside.driver.culprits import NotFinite
 from autotune.inside.driver.driver import Driver, Steps
+from autotune.inside.driver.optimizers import optimizers
 from autotune.inside.loader.indices import read_count
 from autotune.inside.loader.trial_tracer import SkippedBatch
 from autotune.wire.replies import EpochReport, NonFinite
@@ -62,6 +63,7 @@ class Epoch:
             pool_cpu_share=loader.workers.pool_cpu_share(),
             device_bytes=driver.peak_bytes(),
             optimizer_stepped=driver.optimizer_stepped,
+            has_optimizer=optimizers.exists or not driver.script,
             last_step_s=driver.last_step_s,
             distinct_samples=loader.distinct_samples,
             doubt=self._doubt,

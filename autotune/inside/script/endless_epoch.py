@@ -22,6 +22,7 @@ from autotune.inside.checks.setup_mistakes import setup_mistake
 from autotune.inside.driver import culprits
 from autotune.inside.driver.device import open_script_device
 from autotune.inside.driver.driver import Driver
+from autotune.inside.driver.optimizers import optimizers
 from autotune.inside.guest.applying import apply
 from autotune.inside.handles import script_handles
 from autotune.inside.hooks.follower import follower
@@ -44,10 +45,11 @@ from autotune.inside.script.policy import (
     stop_uploads,
 )
 from autotune.inside.serve import failure, serve
+from autotune.wire.applying import LoaderMark
 from autotune.wire.frames import describe
 from autotune.wire.heartbeat import Phase
 from autotune.wire.messages import Launch
-from autotune.wire.replies import RankError, ScriptEnded
+from autotune.wire.replies import RankError, ScriptEnded, ScriptFacts
 
 # What len(loader) reports: frameworks count their steps from it, and a trial needs many.
 _PRETENDED_BATCHES = 100_000
@@ -65,6 +67,7 @@ class EndlessEpoch(ScriptPolicy):
         self._first_reads: Tracer | None = None  # the latest
         self._left_training_at: float | None = None
         self._steps, self._delivered = 0, 0
+        self._spare_batches: dict[LoaderMark, Any] = {}  # to count the accumulation with
 
     def built(self, loader: TorchLoader, state: LoaderState) -> None:
         self._discovery.has_loader = True
@@ -83,6 +86,7 @@ class EndlessEpoch(ScriptPolicy):
             )
         self._left_training_at, self.is_past_backward = None, True
         self._steps += 1
+        optimizers.add_backward(max(step.batches.values(), default=0))
         if self._steps == 1:
             announce_trainer(has_stepped=True)
         if not self._facts:
@@ -139,7 +143,7 @@ class EndlessEpoch(ScriptPolicy):
         with self.ending_if_refused():
             facts = self._facts or self._discovery.facts(has_ended=True)
         if not (facts and self._launch.briefing.facts):  # only this launch saw the true length
-            return ScriptEnded(self._steps, facts)
+            return ScriptEnded(self._steps, facts and _with_accumulation(facts))
         taken = self._delivered
         if facts.max_batches:  # sooner than before, as with early stopping
             taken //= 2
@@ -177,6 +181,8 @@ class EndlessEpoch(ScriptPolicy):
             batch = next(batches.own)
             if not self._facts:
                 self._discovery.delivered(batches.state.mark, batch)
+                if self._steps and not optimizers.is_counted:
+                    self._spare_batches[batches.state.mark] = shallow_copy(batch)
             return batch
         except StopIteration:
             self._discovery.ended(batches.state.mark)
@@ -190,9 +196,7 @@ class EndlessEpoch(ScriptPolicy):
         follower.is_paused = True
         if self._driver is None:
             self._driver = self._new_driver(batches.loader, batches.own_iter)
-            assert self._facts is not None
-            found = script_handles(self._driver, self._facts.location, self._parsers)
-            self._batches = serve(self._driver, True, found)
+            self._batches = self._served(self._driver)
         elif self._left_training_at:
             self._driver.paused_s += time.perf_counter() - self._left_training_at
         self._left_training_at = None
@@ -201,6 +205,15 @@ class EndlessEpoch(ScriptPolicy):
             os._exit(0)
         follower.is_paused = False
         return batch
+
+    def _served(self, driver: Driver) -> Iterator[Any]:
+        assert self._facts is not None
+        if not self._launch.briefing.facts:
+            spare, self._spare_batches = self._spare_batches.get(self._facts.mark), {}
+            yield from driver.count_accumulation(spare)
+            del spare
+            driver.script = self._facts = _with_accumulation(self._facts)
+        yield from serve(driver, True, script_handles(driver, self._facts.location, self._parsers))
 
     def _new_driver(self, template: TorchLoader, own_iter: Iterate) -> Driver:
         assert self._facts is not None
@@ -217,6 +230,10 @@ class EndlessEpoch(ScriptPolicy):
             first_batch = next(iter(batching or ()), ())
             loader.stated_batch_size = getattr(batching, "batch_size", len(first_batch))
         return Driver(self.job, link, loader, device, self._facts)
+
+
+def _with_accumulation(facts: ScriptFacts) -> ScriptFacts:
+    return replace(facts, accumulation=optimizers.accumulation, optimizer_at=optimizers.stepped_at)
 
 
 class _RefusesSetupMistakes(ReadWrapper):

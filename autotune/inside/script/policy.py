@@ -22,6 +22,7 @@ from autotune.core.errors import UsageError
 from autotune.core.job import Job
 from autotune.frameworks import huggingface, lightning
 from autotune.inside.batches import shallow_copy
+from autotune.inside.driver.optimizers import optimizers
 from autotune.inside.guest.applying import apply_and_read_back
 from autotune.inside.hooks.follower import Policy, follower
 from autotune.inside.hooks.ledger import LoaderState
@@ -60,6 +61,7 @@ class ScriptPolicy(Policy, ABC):
         launch: Launch = pickle.loads(Path(os.environ[LAUNCH_VARIABLE]).read_bytes())
         _build_without_uploads()
         if not is_other_program():
+            optimizers.install()
             policy = cls(launch)
             follower.install(policy, policy.sought)
 
@@ -206,7 +208,7 @@ class ScriptIterator:
         return getattr(vars(self).get("own"), name)
 
 
-def _running_trainers() -> Iterator[Any]:
+def running_trainers() -> Iterator[Any]:
     for frame in running_frames():
         owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
         if any("Trainer" in kind.__name__ for kind in type(owner).__mro__):
@@ -226,19 +228,23 @@ def _build_without_uploads() -> None:
 
 def stop_uploads() -> None:
     """Call this at each iter(loader): the script may switch them on after the constructor."""
-    for trainer in _running_trainers():
+    for trainer in running_trainers():
         huggingface.stop_uploads(getattr(trainer, "args", None))
 
 
 def hasten(batches: int, saves: bool) -> None:
     """Bring a validation, and perhaps a checkpoint, into each epoch of this many batches."""
-    for trainer in _running_trainers():
+    for trainer in running_trainers():
         huggingface.hasten(trainer, batches, saves)
         lightning.hasten(trainer, batches, saves)
+
+
+def bring_evaluation_forward() -> bool:
+    return any(map(huggingface.evaluate_each_epoch, running_trainers()))
 
 
 def validation_interval() -> int | None:
     """Return a Trainer's batches between two validations, or 0 if it goes by the epoch."""
     frameworks = (huggingface, lightning)
-    found = (one.validation_interval(t) for t in _running_trainers() for one in frameworks)
+    found = (one.validation_interval(t) for t in running_trainers() for one in frameworks)
     return next((one for one in found if one is not None), None)

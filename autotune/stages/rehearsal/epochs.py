@@ -119,9 +119,10 @@ class Observations:
 
 def planned_batches(setup: Setup, settings: Settings) -> int | None:
     """Return the length of the planned run, if --max-steps gives it."""
-    script, job = setup.workload.script, setup.job
-    per_step = max(job.accumulation(settings.batch_size), script.batches_per_step if script else 1)
-    return job.max_steps and job.max_steps * per_step
+    steps = setup.job.max_steps
+    script, size = setup.workload.script, settings.batch_size
+    own = script.step_batches if script and not setup.step_samples else setup.accumulation(size)
+    return steps and steps * own
 
 
 def in_epochs(setup: Setup, settings: Settings) -> tuple[Setup, Horizon]:

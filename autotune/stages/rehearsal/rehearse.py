@@ -1,6 +1,7 @@
 """The last stage, and all of `check`: a long training run in short, one check at a time."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from autotune.core.answers import TrialFailed
@@ -228,6 +229,15 @@ class Rehearsal:
             on_device.append(script.report.device_bytes)
         return replace(peak, device_bytes=max(filter(None, on_device), default=0))
 
+    def _predicted(self, grown: LoaderGrowth) -> Iterator[str]:
+        survived, growth = self._samples.survived, self._script and self._script.growth
+        if survived and survived.basis == "tail":
+            yield "the longest sample"
+        if growth and growth.has_projected_evaluation:
+            yield "the evaluation's memory"
+        if any(map(grown.projection.is_notable, grown.projection.rises)):
+            yield "where rising memory ends"
+
     def _result(self) -> result.RehearsalResult:
         seen, results = replace(self._seen, peak=self._peak()), self._settled([*self._decided()])
         script, survived = self._script, self._samples.survived
@@ -241,6 +251,7 @@ class Rehearsal:
         coverage = result.coverage(seen, compared, survived, script.report if script else None)
         if not errors_in(causes_in(results)):
             results += result.unmade_starts(seen, coverage, script.report if script else None)
+        coverage = coverage.model_copy(update={"predicted": list(self._predicted(grown)) or None})
         projected = result.host_bytes_by_epoch(grown.projection, seen.setup.job.epochs)
         return result.RehearsalResult(
             findings=causes_in(results),
@@ -254,6 +265,10 @@ class Rehearsal:
             longest=self._samples.longest,
             lengths=seen.lengths,
             script=script.rehearsed if script else None,
+            lacks_worst_batch=result.lacks_worst_batch(seen, survived),
+            lacks_optimizer_step=result.lacks_optimizer_step(
+                seen, script.report if script else None
+            ),
         )
 
 

@@ -24,6 +24,11 @@ from autotune.wire.replies import Lengths, Load, Mutation
 from autotune.wire.script_epochs import RunScript, ScriptReport
 from autotune.wire.times import ScriptTimes
 
+NO_OPTIMIZER_STEP = (
+    "The optimizer never took a step, so the memory of its state is not known. If its steps are "
+    "far apart, give a larger --budget, of which a quarter goes to waiting for one. Otherwise look "
+    "for what skips them, such as a GradScaler whose gradients always overflow."
+)
 _PROJECTED_POINTS = 20
 _OUTGROWN = Skipped("the rest of the data: the loop keeps more than fits in one long epoch")
 
@@ -52,6 +57,8 @@ class RehearsalResult:
     doubts: Sequence[Doubt] = ()
     lost_cache: StateChange | None = None  # that workers fill, and lose with each epoch
     script: RehearsedScript | None = None
+    lacks_worst_batch: bool = False  # shapes vary, and it was neither met nor built
+    lacks_optimizer_step: bool = False  # though there is an optimizer
 
 
 class RehearsalCutShort(OutOfTime):
@@ -78,11 +85,31 @@ def check_memory(
         is_complete = seen.long_epoch and seen.long_epoch.complete
         if not (workload.has_length or is_complete):
             yield Skipped("the short last batch: the epoch did not end")
-        if seen.reports and not seen.reports[-1].optimizer_stepped:
-            yield Skipped("the memory of the optimizer's state: no torch optimizer took a step")
-        if seen.reports and seen.shapes_vary and not (survived or is_complete):
+        if seen.reports and not (
+            seen.reports[-1].has_optimizer or seen.reports[-1].optimizer_stepped
+        ):
+            yield Skipped("the memory of the optimizer's state: there is no torch optimizer")
+        if lacks_worst_batch(seen, survived):
             why = "their shapes vary in a way that cannot be forced"
             yield Skipped(f"batches larger than those seen: {why}")
+
+
+def lacks_worst_batch(seen: Observations, survived: Longest | None) -> bool:
+    is_complete = seen.long_epoch and seen.long_epoch.complete
+    varies = seen.reports and seen.shapes_vary and seen.setup.workload.has_step
+    return bool(varies and not (survived or is_complete))
+
+
+def lacks_optimizer_step(seen: Observations, script: ScriptReport | None) -> bool:
+    """A script that has run to its end, unshortened, has shown that it never makes one."""
+    if script and (
+        script.optimizer_stepped or (script.is_at_exit and not script.loaders[0].cut_to)
+    ):
+        return False
+    reports = seen.reports
+    return any(one.has_optimizer for one in reports) and not any(
+        one.optimizer_stepped for one in reports
+    )
 
 
 def unmade_starts(seen: Observations, covered: Coverage, script: ScriptReport | None) -> Results:

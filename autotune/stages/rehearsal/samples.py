@@ -10,7 +10,7 @@ from autotune.findings.circumstances import Circumstances
 from autotune.findings.deliveries import repeated_order
 from autotune.findings.odd_samples import label_findings, mutated, non_finite, odd_labels_in
 from autotune.stages.context import Context
-from autotune.stages.longest import MEMORY_CODES, longest_of, look_up, step_on
+from autotune.stages.longest import MEMORY_CODES, longest_of, look_up, step_on, with_cap
 from autotune.stages.rehearsal.epochs import Observations, Results, Skipped, unconfirmed
 from autotune.tune.lengths import Longest
 from autotune.wire.replies import Mutation, NonFinite, OddLabel
@@ -70,6 +70,7 @@ class SampleChecks:
         size = size and min(size, self._workload.length or size)
         self.survived, answer = step_on(self._context, longest, size)
         self.peak, self.device_bytes = answer.peak, max(filter(None, answer.replies), default=0)
+        self.survived = with_cap(self._context, self.survived)
 
     def check_rereading(self) -> Results:
         """Look for samples that change when they are read, and a shuffle that never changes."""

@@ -52,15 +52,17 @@ def runs_own_epochs(setup: Setup) -> bool:
 
 
 def _first_plan(context: Context, seen: Observations, max_s: float, full: bool) -> RunScript:
-    job, script, settings = seen.setup.job, seen.setup.workload.script, seen.settings
-    assert script is not None
+    job, settings = seen.setup.job, seen.settings
     batch_s = min((one.last_step_s for one in seen.reports if one.last_step_s), default=0.0)
     epoch_s, choices = context.pace.script_epoch_s, _EPOCH_STEPS
     if job.ranks > 1:  # use all the time for steps, since one rank may leave out a rare one
         epoch_s, choices = max(epoch_s, max_s / 2 / max(_MIN_EPOCHS, job.epochs)), _RANKS_STEPS
-    in_time = (n for n in choices if n * batch_s * script.batches_per_step <= epoch_s)
-    per_step = max(script.batches_per_step, job.accumulation(settings.batch_size))
+    if (per_step := seen.setup.step_batches(settings.batch_size)) > 1:
+        choices = (2, *choices)
+    in_time = (n for n in choices if n * batch_s * per_step <= epoch_s)
     batches = per_step * max(in_time, default=choices[0])
+    if per_step > 1:  # leave time for whole optimizer steps, and for what follows them
+        max_s = max(max_s, min(batches * batch_s, context.budget.left_s / 4))
     plan = RunScript(
         settings, max_s, job.epochs, batches, _OTHER_BATCHES, _SURVEY_SHARE * max_s, full
     )

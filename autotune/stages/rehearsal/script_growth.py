@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 from autotune.core.answers import Answer, TrialFailed
-from autotune.core.errors import GuardRefused, OutOfTime
-from autotune.core.finding import Cause, Code, Origin
+from autotune.core.errors import GuardRefused, OutOfTime, exhausted_resource
+from autotune.core.finding import Cause, Code, Origin, OverMemory, Symptom
 from autotune.core.resources import (
     DEVICE_MEMORY,
     HOST_MEMORY,
@@ -18,6 +19,7 @@ from autotune.core.resources import (
     Usage,
     held_resources,
 )
+from autotune.findings.evaluation import kept_totals, too_much_kept
 from autotune.findings.growth import GrowthTable, rise_of, slope_of, steady_slope
 from autotune.findings.holders import Trend, censuses_in, trend
 from autotune.findings.piles import Pile, piles
@@ -25,6 +27,7 @@ from autotune.findings.projection import Growth, Per, Projection, Rise
 from autotune.stages.context import Context
 from autotune.stages.rehearsal.epochs import Observations, planned_batches, unconfirmed
 from autotune.stages.rehearsal.kept_in_stream import BOUNDED_SHARE, KeptInStream
+from autotune.wire.replies import RankError
 from autotune.wire.script_epochs import Kept, LoaderUse, RunScript
 
 _STRETCH, _MIN_STRETCHED_BATCHES, _STRETCHED_EPOCHS = 4, 24, 6
@@ -35,6 +38,7 @@ _KEPT_RESOURCES = (HOST_MEMORY, SHARED_MEMORY, OPEN_FILES)  # what a batch from 
 _KEPT = (Per.KEPT_BATCH, Per.KEPT_BATCH_IN_AN_EPOCH)
 _GROWN_BY_WORKERS = {HOST_MEMORY.owners[Owner.OTHER_WORKERS], OPEN_FILES.owners[Owner.TRAINER]}
 _MIN_KEPT_BATCHES, _NEARLY_ALL = 4, 0.9
+_NOTABLE_SHARE = 0.25  # of the memory that is left
 _UNSHARED_REMEDY = "Keep less, or empty it after each epoch."
 _CYCLE_REMEDY = "itertools.cycle keeps every batch. Use `while True: yield from loader` instead."
 
@@ -62,6 +66,7 @@ class ScriptGrowth:
         self.explained: set[str] = set()  # fields of Usage whose growth is judged here
         self.emptied: set[str] = set()  # fields of Usage that each epoch's end frees
         self.freed_each_epoch: set[Code] = set()  # resources, by the code for running out
+        self.has_projected_evaluation = False
 
     def run(self) -> Iterator[Cause]:
         for pile in piles(self._notes, self._ran_out):
@@ -69,9 +74,11 @@ class ScriptGrowth:
                 self.explained |= _GROWN_BY_WORKERS
                 yield self._piling_up(pile, use)
         for number in self._report.loaders:
+            cause = None
             for cause in self._kept_for_good(number) or self._kept_for_an_epoch(number):
                 self.explained |= {one.owners[Owner.TRAINER] for one in (HOST_MEMORY, OPEN_FILES)}
                 yield cause
+            yield from () if cause else self._kept_results(number)
         helper = next((row.helper for row in reversed(self._readings) if row.helper), "")
         ends = [row for row in self._readings if row.epoch]
         for resource, owner, field in held_resources(but_not=Owner.WORKERS):
@@ -183,6 +190,36 @@ class ScriptGrowth:
                 yield unconfirmed(cause)
                 raise
 
+    def _kept_results(self, number: int) -> Iterator[Cause]:
+        """Project what an evaluation keeps to its real length. A longer pass makes sure of it."""
+        use, setup = self._report.loaders[number], self._seen.setup
+        kept, batches = use.kept_results, use.batches
+        is_unfinished = use.cut_to or (self._ran_out and not use.is_read_whole)
+        if not (kept and batches and is_unfinished):
+            return
+        resting = reduce(Usage.highest, (row.usage for row in self._readings), Usage())
+        totals = kept_totals(kept, batches, resting, setup)
+        if not any(one.needs_more_than(_NOTABLE_SHARE) for one in totals):
+            return
+        suspected = list(too_much_kept(use, kept, totals, batches))
+        try:
+            answer = None if kept.is_sure or self._ran_out else self._stretch(number)
+        except OutOfTime:
+            yield from map(unconfirmed, suspected)
+            raise
+        longer = answer.script.loaders.get(number) if answer and answer.script else None
+        has_run_out = self._ran_out or (answer and _is_out_of_memory(answer.symptom))
+        if longer and not (longer.cut_to or has_run_out):
+            return  # that was the whole pass
+        if longer and longer.kept_results and longer.kept_results.is_sure:
+            kept = longer.kept_results
+        elif not (kept.is_sure or has_run_out):
+            yield from (unconfirmed(one, "A longer pass ended") for one in suspected)
+            return
+        totals = kept_totals(kept, batches, resting, setup)
+        self.has_projected_evaluation |= any(one.needs_more_than(_NOTABLE_SHARE) for one in totals)
+        yield from too_much_kept(use, kept, totals, batches)
+
     def _kept_in_stream(self, number: int) -> Iterator[Cause]:
         use = self._report.loaders[number]
         if not (rises := self._keeping(use, use.kept_in_pass, Per.BATCH, per_epoch=1)):
@@ -266,6 +303,11 @@ class ScriptGrowth:
             if is_leak and rise is not None and rise < _GONE_SHARE * expected:
                 (self.emptied if growth.per is Per.READ else self.explained).add(growth.field)
                 self.freed_each_epoch.add(growth.resource.code)
+
+
+def _is_out_of_memory(symptom: Symptom | None) -> bool:
+    raised = symptom.raised.text if isinstance(symptom, RankError) else ""
+    return isinstance(symptom, OverMemory) or bool(exhausted_resource(raised))
 
 
 def _mean_rise(readings: Sequence[Reading], field: str) -> float | None:

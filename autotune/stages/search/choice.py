@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import os
 import statistics
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from autotune.core import commands, placeholders
-from autotune.core.answers import Setup, TrialFailed
-from autotune.core.errors import OutOfTime, UsageError
+from autotune.core.answers import Setup
 from autotune.core.finding import Cause, errors_in
-from autotune.core.record import Change, Limits, Status, TimeShares
-from autotune.core.run_plan import is_for_speed_only
+from autotune.core.record import BatchSizeRow, Limits, Status, TimeShares
 from autotune.core.units import GIB, MIB, format_size
 from autotune.findings.projection import blaming_sampler
 from autotune.stages.build_record import speed_figures, trial_shares
-from autotune.stages.context import Context
 from autotune.tune import estimates
 from autotune.tune.batch_sizes import Bound
 from autotune.tune.estimates import Estimate
@@ -27,12 +21,11 @@ from autotune.tune.reasons import LIMIT_NAMES, Reasons
 from autotune.tune.selection import TIE, beliefs, cheapest_tie
 from autotune.tune.space import HEADROOM, Space
 from autotune.wire.replies import Workload
-from autotune.wire.settings import DEFAULT_PREFETCH, Handle, Settings
+from autotune.wire.settings import Settings
 
 if TYPE_CHECKING:  # it imports Optuna, which `check` does without
     from autotune.stages.search.race import Race
 
-_NAMES = [one.name for one in fields(Settings) if one.name != "env"]
 _LIMITED_GAIN = 1.1
 
 
@@ -70,18 +63,30 @@ def _time_shares(race: Race, settings: Settings) -> TimeShares | None:
     return trial_shares(_estimate(race, settings).samples_per_s / model.ranks, step_s)
 
 
-def notes_on(race: Race, pick: Settings, workload: Workload) -> Iterator[str]:
+def batch_size_rows(
+    rows: Sequence[BatchSizeRow], race: Race | None, pick: Settings | None
+) -> list[BatchSizeRow]:
+    """A later trial may have ruled out a size, and the chosen one has passed its rehearsal."""
+    largest, chosen = race.space.max_batch_size if race else math.inf, pick and pick.batch_size
+    ruled_out = {"fits": False, "peak_device_bytes": None, "peak_host_bytes": None}
+    settled = []
+    for row in rows:
+        if row.batch_size == chosen:
+            row = row.model_copy(update={"fits": True})
+        elif row.fits and row.batch_size > largest:  # by more than its peak here
+            row = row.model_copy(update=ruled_out)
+        settled.append(row)
+    return settled
+
+
+def notes_on(race: Race, pick: Settings, setup: Setup) -> Iterator[str]:
+    workload = setup.workload
     yield from _price_of_safety(race, pick)
     if not (workload.script and workload.script.has_inner_loader):  # that one gets the workers
         yield from _price_of_proof(race, pick)
     yield from _unproved_changes(race, pick)
     yield from _price_of_order(race, pick)
-    if _chose_batch_size(race, workload, pick):
-        yield (
-            f"The batch size of {pick.batch_size} was chosen for speed, and it affects how the "
-            "model converges. Fix it with --batch-size, or keep the optimizer's batch with "
-            "--effective-batch-size."
-        )
+    yield from _on_the_optimizers_batch(race, pick, setup)
     if not race.epoch_samples(pick):
         yield (
             "The stream has no length, so rates leave out what an epoch's start costs. "
@@ -210,20 +215,39 @@ def _limited_speed(race: Race, pick: Settings) -> Cause | None:
     return Cause(code, message, remedy, severity="warning")
 
 
-def _chose_batch_size(race: Race, workload: Workload, pick: Settings) -> bool:
-    job, own = race.space.job, race.space.own
-    if job.effective_batch_size or "batch_size" in race.space.frozen_knobs:
-        return False
-    if (job.batch_size and job.batch_size.fixed) or (own and own.batch_size == pick.batch_size):
-        return False
-    return bool(job.batch_size or workload.has_step)
+def _on_the_optimizers_batch(race: Race, pick: Settings, setup: Setup) -> Iterator[str]:
+    job, own, size = setup.job, setup.own_batch_size, pick.batch_size
+    if own and size:
+        before, after = own * setup.own_accumulation, size * setup.accumulation(size)
+        option = "--effective-batch-size" if job.effective_batch_size else "--batch-size"
+        if before != after:
+            yield (
+                f"This changes the optimizer's batch from {before * job.ranks:,} to "
+                f"{after * job.ranks:,} samples, as {option} asks. That affects how the model "
+                "converges."
+            )
+        return
+    is_free = not job.batch_size.fixed if job.batch_size else setup.workload.has_step
+    is_kept = job.effective_batch_size or "batch_size" in race.space.frozen_knobs
+    if size and is_free and not is_kept:
+        yield (
+            f"The batch size of {size} was chosen for speed, and it affects how the "
+            "model converges. Fix it with --batch-size, or keep the optimizer's batch with "
+            "--effective-batch-size."
+        )
 
 
-def avoided_findings(race: Race, reported: list[Cause], status: Status) -> Iterator[Cause]:
+def avoided_findings(
+    race: Race, reported: list[Cause], status: Status, pick: Settings | None
+) -> Iterator[Cause]:
     """Yield each kind of failure once: as a warning, unless it is why nothing was found."""
     is_the_cause = status == "unsafe" and not errors_in(reported)
     known = {finding.code for finding in reported if finding.severity != "info"}
     for settings, cause in reversed(race.avoided) if is_the_cause else race.avoided:
+        is_larger = pick and (settings.batch_size or 0) > (pick.batch_size or 0)
+        is_own = race.space.own and settings.batch_size == race.space.own.batch_size
+        if is_larger and not is_own and race.space.is_too_large_a_batch(cause, settings):
+            continue  # a row of the table of sizes
         if cause.code not in known:
             known.add(cause.code)
             tried = cause.but(tried_settings=settings, is_avoided=status == "ok")
@@ -243,81 +267,3 @@ def nothing_fits(space: Space, setup: Setup) -> Cause:
     remedy = "Allow a smaller batch or fewer workers, or raise the limit."
     cause = Cause(code, message, remedy)
     return blaming_sampler(cause, need, setup) if code == "host-memory" else cause
-
-
-@dataclass(frozen=True)
-class OwnWords:
-    """The changes as the script's own flags or code. A flag is tried before it is named."""
-
-    changes: list[Change] | None = None  # None where the user has no settings of their own
-    command: list[str] | None = None  # if it gives every setting
-    skipped_checks: list[str] = field(default_factory=list)
-
-
-def own_words(context: Context, pick: Settings, has_other_loaders: bool) -> OwnWords:
-    job, workload = context.setup.job, context.setup.workload
-    own, command = workload.own_settings, job.script_command
-    if not own or placeholders.knobs(job.command):
-        return OwnWords()
-    wanted = dict(_differences(workload, own, pick))
-    flags = {name: found for name in wanted if (found := _handle(workload, name, pick, False))}
-    rewritten = command
-    for name, handle in flags.items():
-        rewritten = commands.rewritten(rewritten, handle, wanted[name])
-    seen = _settings_under(context, rewritten) if flags else None
-    if not seen:
-        seen, flags = own, {}
-    else:  # a flag may have changed a setting that was to stay
-        wanted |= dict(_differences(workload, seen, pick))
-    changes = []
-    for name, value in wanted.items():
-        is_done = getattr(seen, name) == value
-        way = flags.get(name) if is_done else _handle(workload, name, pick, True)
-        text = commands.text(way, value, command) if way else None
-        if is_done and not way:  # `run` passes no flag, so it has to set this too
-            text = f"{name}={value!r}, which follows"
-        changes.append(Change(setting=name, before=getattr(own, name), after=value, words=text))
-    changes += _replaced_variables(pick, os.environ)
-    is_complete = bool(command) and all(getattr(seen, name) == wanted[name] for name in wanted)
-    skipped = []
-    if flags and is_complete and has_other_loaders:
-        skipped.append("the script's other loaders under these flags, which may reach them too")
-    return OwnWords(changes, rewritten if is_complete else None, skipped)
-
-
-def _replaced_variables(pick: Settings, environ: Mapping[str, str]) -> Iterator[Change]:
-    for name, value in pick.env:
-        if is_for_speed_only(name) and (before := environ.get(name, value)) != value:
-            yield Change(setting=name, before=before, after=value, words=f"{name}={value}")
-
-
-def _differences(workload: Workload, own: Settings, pick: Settings) -> Iterator[tuple[str, Any]]:
-    """Leave out what torch derives from the number of workers, unless the user has stated it."""
-    stated = {one.setting for one in workload.handles if one.is_stated}
-    for name in _NAMES:
-        before, after = getattr(own, name), getattr(pick, name)
-        is_forced = name == "persistent_workers" and workload.forced_persistence is not None
-        if name == "prefetch_factor" and (after is None or before is None):
-            is_forced = after == DEFAULT_PREFETCH or (after is None and name not in stated)
-        if before != after and not (is_forced and (after or name not in stated)):
-            yield name, after
-
-
-def _handle(workload: Workload, name: str, pick: Settings, in_code: bool) -> Handle | None:
-    value = getattr(pick, name)
-    usable = (
-        one
-        for one in workload.handles
-        if one.setting == name and (one.form == "code") == in_code
-        if one.most is None or value <= one.most
-    )
-    return next(usable, None)
-
-
-def _settings_under(context: Context, command: list[str]) -> Settings | None:
-    job = context.setup.job
-    if job.nnodes == 1 and not job.is_started_by_run:  # other nodes have commands of their own
-        context.log.doing("trying the script's own flags")
-        with contextlib.suppress(TrialFailed, UsageError, OutOfTime):
-            return context.runner.settings_under(command)
-    return None

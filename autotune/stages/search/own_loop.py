@@ -172,7 +172,10 @@ class OwnLoop:
         rarest = min([1.0, *filter(None, (one.times.passes_per_epoch for one in outer))])
         epochs = min(plan.max_epochs, _MAX_EPOCHS, math.ceil(_PASSES / rarest))
         window_s = self._context.pace.timed_pass_s * _PASSES / max(_PASSES, epochs)
-        batches, epoch_s = _window(tuned, settings.training, window_s, self._burst_batches)
+        step_batches = self._context.setup.step_batches(settings.training.batch_size)
+        batches, epoch_s = _window(
+            tuned, settings.training, window_s, self._burst_batches, step_batches
+        )
         given, limits = dict(settings.others), []
         for one in outer:
             count, pass_s = _window(one, given.get(one.times.mark, one.times.own), window_s)
@@ -181,13 +184,14 @@ class OwnLoop:
                 batches = max(batches, count)
             epoch_s += pass_s * one.times.passes_per_epoch
         expected_s = epochs * (epoch_s + self.rehearsed.other_s)
+        multiple = step_batches if step_batches > 1 else plan.batches or 1
         costs = {mark: self.rehearsed.of(mark) for mark in given}
         sized = replace(
             plan,
             settings=settings.training,
             max_s=_OVERRUN * expected_s + _SPARE_S,
             max_epochs=epochs,
-            batches=plan.batches and math.ceil(batches / plan.batches) * plan.batches,
+            batches=plan.batches and math.ceil(batches / multiple) * multiple,
             batches_by_loader=tuple(limits) if plan.other_batches else (),
             others=tuple(as_wishes(c.times, given[mark]) for mark, c in costs.items() if c),
         )
@@ -195,13 +199,20 @@ class OwnLoop:
 
 
 def _window(
-    cost: LoaderCost, settings: Settings, window_s: float, burst_batches: float = 0.0
+    cost: LoaderCost,
+    settings: Settings,
+    window_s: float,
+    burst_batches: float = 0.0,
+    step_batches: int = 1,
 ) -> tuple[int, float]:
     """Return the batches that a timed pass needs, and how long they should take."""
-    period_s = max(1e-5, cost.gap_s + cost.predicted_wait_s(settings) / cost.batches)
-    workers = max(1, min(settings.num_workers, math.ceil(cost.load_s / period_s)))  # that are busy
+    larger = (settings.batch_size or 1) / (cost.times.settings.batch_size or 1)
+    period_s = max(1e-5, larger * (cost.gap_s + cost.predicted_wait_s(settings) / cost.batches))
+    workers = max(
+        1, min(settings.num_workers, math.ceil(larger * cost.load_s / period_s))
+    )  # that are busy
     wanted = workers * max(_ROUNDS, 2 * (settings.prefetch_factor or 0) + 1)
     wanted = min(wanted, math.floor(_LONGEST_WINDOW * window_s / period_s))
     least = workers * max(_MIN_ROUNDS, _BURSTS * burst_batches)
-    batches = math.ceil(max(window_s / period_s, wanted, least))
-    return batches, min(batches, cost.pass_batches) * period_s
+    batches = math.ceil(max(window_s / period_s, wanted, least, 2 * step_batches))
+    return batches, min(batches, cost.pass_batches / larger) * period_s

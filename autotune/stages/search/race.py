@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from autotune.core import placeholders
-from autotune.core.answers import TrialFailed
+from autotune.core.answers import DEVICE_SHARE, Setup, TrialFailed
 from autotune.core.finding import Cause, Origin
 from autotune.core.sameness import Doubt
 from autotune.stages.bad_samples import retry_without_workers
@@ -14,6 +14,7 @@ from autotune.stages.rehearsal.sameness import known_doubts
 from autotune.stages.search.probe import Probe
 from autotune.stages.trials import Trials, Window
 from autotune.tune import estimates, threads
+from autotune.tune.batch_sizes import allowed_sizes
 from autotune.tune.estimates import Measurement
 from autotune.tune.pooling import BUSY_CPU_SHARE, Pool
 from autotune.tune.selection import Standings
@@ -33,6 +34,15 @@ _SHARD_COUNT_S, _MAX_BURST_S = 1.0, 15.0
 _SLOW_LOAD_S = 1.0  # for a batch
 _NEARBY = 1.2  # times as many workers
 _DISAPPOINTING = 0.9  # of the predicted rate
+
+
+def _with_headroom(space: Space, setup: Setup) -> Space:
+    """Where the batch size is chosen for steps on the CPU, keep the room that a GPU would get."""
+    is_on_cpu = setup.workload.has_step and setup.workload.device.kind == "cpu"
+    if not (is_on_cpu and setup.step_limit_bytes and allowed_sizes(setup)[1:]):
+        return space
+    narrower = replace(space, step_limit_bytes=DEVICE_SHARE * setup.step_limit_bytes)
+    return narrower if narrower.candidates() else space
 
 
 class Race:
@@ -56,6 +66,7 @@ class Race:
             forced_persistence=context.setup.workload.forced_persistence,
             no_workers_fails=probe.reads_need_a_worker,
         )
+        self.space = _with_headroom(self.space, context.setup)
         self.doubts: list[Doubt] = []  # including those that an option or a failure overrides
         self.add_doubts(known_doubts(context.setup.workload))
         self.trials = Trials(context, probe.model.samples.count, probe.warms_whole)

@@ -14,6 +14,7 @@ from autotune.inside.hooks.settings import Iterate, TorchLoader, length_of
 from autotune.inside.link import Link
 from autotune.inside.script.own_epochs.history import LoaderHistory
 from autotune.inside.script.own_epochs.iteration import Iteration, has_sampler, samples_in
+from autotune.inside.script.own_epochs.kept_results import ResultsWatch
 from autotune.inside.script.own_epochs.ledger_rows import RehearsedDeliveries
 from autotune.inside.script.own_epochs.live_workers import WorkerCount
 from autotune.inside.script.own_epochs.restarts import Restarts
@@ -26,6 +27,7 @@ class OwnEpochs(ShortEpochs):
         super().__init__(launch)
         self._read_datasets: set[int] = set()
         self._histories: dict[int, LoaderHistory] = {}  # by number
+        self._results: dict[int, ResultsWatch] = {}
         self._restarts = Restarts()
 
     def on_connect(self, link: Link) -> None:
@@ -89,9 +91,20 @@ class OwnEpochs(ShortEpochs):
             if row.use.trains:
                 dataset = running.loader.dataset
                 self._losses.add_batch(batch, samples_in(batch, indices), dataset, indices)
+            elif self._has_stepped and not row.use.kept_results:
+                self._watch_results(running, samples_in(batch, indices))
             if row.is_tuned and row.use.delivered == 2:
                 running.workers.fill_queues()
                 self._progress.pause()  # before anything has grown
+
+    def _watch_results(self, running: Iteration, samples: int) -> None:
+        row = running.row
+        if running.delivered == 1:
+            self._results[row.number] = ResultsWatch(running.planned_batches, samples)
+        watch = self._results.get(row.number)
+        if watch and self._progress.reports and (kept := watch.add_batch(running.delivered)):
+            row.update(kept_results=kept)
+            self._progress.note_report()
 
     def _on_end_of_pass(self, running: Iteration) -> None:
         row = running.row

@@ -14,6 +14,7 @@ from types import CodeType
 
 from autotune.core.units import MIB
 from autotune.inside.driver.device import Device, open_device, open_script_device
+from autotune.inside.driver.optimizers import optimizers
 from autotune.inside.hooks.follower import follower
 from autotune.inside.hooks.ledger import LedgerRow
 from autotune.inside.hooks.workers import note
@@ -202,6 +203,7 @@ class ScriptProgress:
             epoch_starts=max(self.epoch_starts, self.epoch),
             lacked_disk=self._lacks_disk,
             device_bytes=self._device.peak_bytes() if self._device else None,
+            optimizer_stepped=optimizers.has_stepped,
             times=self._times,
         )
 

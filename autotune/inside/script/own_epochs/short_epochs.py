@@ -36,6 +36,7 @@ from autotune.inside.script.own_epochs.timekeeper import PassLog, Timekeeper
 from autotune.inside.script.policy import (
     ScriptIterator,
     ScriptPolicy,
+    bring_evaluation_forward,
     has_training_begun,
     hasten,
     stop_uploads,
@@ -182,7 +183,9 @@ class ShortEpochs(ScriptPolicy):
         self, loader: TorchLoader, state: LoaderState, length: int | None, limit: int | None
     ) -> PassLog:
         log = self._keeper.log_of(loader, state)
-        if not (log.first or state.is_tuned):
+        if state.is_tuned:
+            log.update(step_batches=self._facts.step_batches)
+        elif not log.first:
             log.update(handles=tuple(other_loader_handles(state, self._parsers)))
         if not log.first and state.mark in self._plan.proves and self._progress.reports:
             method = loader.multiprocessing_context and state.own.multiprocessing_context
@@ -250,6 +253,9 @@ class ShortEpochs(ScriptPolicy):
             self._keeper.validation_interval = validation_interval()
             if limit := self._rows[TUNED].use.cut_to:
                 hasten(limit, saves=not self._plan.is_timed)
+            self._keeper.has_added_validation = (
+                not self._plan.is_timed and bring_evaluation_forward()
+            )
         self._on_step(step)
         self._stop_if_over()
         if link.heartbeat.phase != Phase.WARMING:

@@ -116,6 +116,7 @@ class Timekeeper:
     def __init__(self) -> None:
         self.logs: dict[int, LoaderLog] = {}  # by number
         self.validation_interval: int | None = None
+        self.has_added_validation = False  # which the real epochs do not have
         self._now_s = self._cpu_s = 0.0  # without our own checks
         self._epoch = 0  # of the latest pass over the tuned loader
         self._other_s: dict[int, float] = {}  # by epoch
@@ -185,4 +186,7 @@ class Timekeeper:
         closed = range(1, epochs_ended + (not has_exited))
         usual = closed[1:] or closed
         other_s = sum(self._other_s.get(n, 0.0) for n in usual) / max(1, len(usual))
-        return ScriptTimes(tuple(filter(None, loaders)), other_s, self.validation_interval)
+        timed = [one for one in loaders if one]
+        if self.has_added_validation:
+            timed, other_s = [one for one in timed if one.role != "validation"], 0.0
+        return ScriptTimes(tuple(timed), other_s, self.validation_interval)
