@@ -21,8 +21,8 @@ ENV = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, PATHS)))
 LIMIT_S = 525
 MACHINE = "nvidia-smi; uname -r; nproc; df /dev/shm; ulimit -n; ls /proc/self/smaps_rollup"
 STEPS = (
-    "tune judge gate time_shares late_assert on_device largest_batch script_on_a_full_card "
-    "shared real_oom facts"
+    "tune judge gate time_shares late_assert on_device script_on_a_full_card "
+    "shared real_oom largest_batch facts"
 )
 REAL = {
     "job": "autotune.demo:Photos --arg length=50000 --arg side=224 --model resnet50",

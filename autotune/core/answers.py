@@ -39,6 +39,11 @@ class Setup:
         return self.workloads[0]
 
     @property
+    def compiles(self) -> bool:
+        script = self.workload.script
+        return script.compiles if script else self.job.compile
+
+    @property
     def own_batch_size(self) -> int | None:
         own, is_passed = self.workload.own_settings, placeholders.knobs(self.job.command)
         return own.batch_size if own and "batch_size" not in is_passed else None

@@ -131,6 +131,10 @@ class ProcessRunner:
     def script_batches(self) -> int | None:
         return self._facts.max_batches if self._facts else None
 
+    @property
+    def _compiles(self) -> bool:
+        return self._facts.compiles if self._facts else self._job.compile
+
     def start(self) -> Setup:
         if not self._setup:
             self._until_it_lasts(partial(self._launch, self._first))
@@ -267,7 +271,7 @@ class ProcessRunner:
             return size != self._launched.batch_size
         # Compile one size per process: a second would get dynamic shapes, unlike the real run.
         # And a script with few steps would have none left to time it.
-        is_bound = self._job.compile or self.script_batches is not None
+        is_bound = self._compiles or self.script_batches is not None
         return is_bound and self._stepped_size not in (None, size)
 
     def _launch(self, settings: Settings) -> None:
@@ -326,6 +330,8 @@ class ProcessRunner:
             self._facts = workload.script
             self._is_used = self._has_read = True  # it read batches to find its training loader
             ranks_per_node, own = workload.ranks // self._job.nnodes, workload.own_settings
+            if self._compiles and own:
+                self._stepped_size = own.batch_size
             if ranks_per_node != self._job.ranks_per_node:
                 self._job = self._job.with_options({"nproc_per_node": ranks_per_node})
                 self._launched = replace(self._launched, batch_size=own.batch_size if own else None)
@@ -384,4 +390,4 @@ class ProcessRunner:
         self._idle.poll()
         if self._gpu:
             self._gpu.poll()
-        self._on_poll(not self._is_live or (self._job.compile and is_warming))
+        self._on_poll(not self._is_live or (self._compiles and is_warming))

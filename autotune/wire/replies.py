@@ -30,6 +30,7 @@ class ScriptFacts:
     makes_own_iterators: bool = False  # a subclass, on which persistent_workers has no effect
     has_inner_loader: bool = False  # which its dataset iterates, in the trainer
     under_run: Candidate | None = None  # what `run` would take it for, if for the tuned one
+    compiles: bool = False  # with torch.compile
     accumulation: int | None = 1  # batches in an optimizer step; None if its optimizer made none
     optimizer_at: str | None = None  # the line that steps it
 

@@ -1,6 +1,9 @@
 """What the hooks count as a step."""
 
+import torch
 from running import dltune
+
+from autotune.inside.driver.culprits import LossWatch
 
 COUNTS_STEPS = """
 from concurrent.futures import ThreadPoolExecutor
@@ -43,3 +46,47 @@ def test_each_outermost_backward_pass_is_one_step(tmp_path):
     result = dltune(tmp_path, COUNTS_STEPS, program=["-c"])
 
     assert result.stdout.split() == ["3", "3", "3", "3", "[]"], result
+
+
+REPLAYS = """
+import torch
+from autotune.inside.hooks.steps import StepHooks
+
+class Graph:
+    capture_begin = capture_end = replay = lambda self, **options: None
+
+torch.cuda.CUDAGraph, steps = Graph, []
+StepHooks(lambda: None, steps.append).install()
+
+for passes in (0, 1, 2):
+    graph = Graph()
+    graph.capture_begin(pool=None)
+    for _ in range(passes):
+        torch.ones(2, requires_grad=True).sum().backward()
+    graph.capture_end()
+    captured = len(steps)
+    for _ in range(3):
+        graph.replay()
+    print(captured, len(steps))
+    steps.clear()
+torch.ones(2, requires_grad=True).sum().backward()
+print(len(steps))
+"""
+
+
+def test_a_cuda_graphs_backward_pass_counts_when_replayed_and_not_when_captured(tmp_path):
+    result = dltune(tmp_path, REPLAYS, program=["-c"])
+
+    assert result.stdout.splitlines() == ["0 0", "0 3", "0 6", "1"], result
+
+
+def test_a_loss_is_judged_by_the_value_that_it_had_in_its_step():
+    watch, graphs_output = LossWatch(rank=0, lag=2), torch.tensor(1.0)
+
+    watch.add_loss(graphs_output)
+    graphs_output.fill_(torch.nan)
+
+    assert watch.verdict() is None
+    watch.add_loss(graphs_output)
+    graphs_output.fill_(1.0)
+    assert watch.verdict().spoilt == "loss"

@@ -26,7 +26,7 @@ class Job:
         self.ledger, self.totals = TimeLedger(), Counter()
         self.ledger.on_span = self._add
         clock = SimpleNamespace(perf_counter=lambda: self.now_s, process_time=lambda: 0.0)
-        cuda = SimpleNamespace(default_stream=lambda device: None, Event=self._event)
+        cuda = SimpleNamespace(current_stream=lambda device: None, Event=self._event)
         monkeypatch.setattr(time_ledger, "time", clock)
         monkeypatch.setattr(time_ledger, "torch", SimpleNamespace(cuda=cuda))
 

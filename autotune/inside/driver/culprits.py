@@ -108,7 +108,7 @@ class LossWatch:
 
     def add_loss(self, tensors: Any) -> None:
         if isinstance(tensors, torch.Tensor) and tensors.numel() == 1:
-            self._losses.append(tensors.detach())
+            self._losses.append(tensors.detach().clone())  # a CUDA graph takes its outputs back
 
     def weights_are_finite(self) -> bool:
         groups = self._optimizer.param_groups if self._optimizer else []

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from autotune.core.errors import UsageError, headline
+from autotune.inside.hooks.follower import follower
 from autotune.inside.hooks.time_ledger import CudaClock
 from autotune.wire.replies import DeviceInfo
 
@@ -106,7 +107,8 @@ class Cuda(Device):
         )
 
     def mark(self) -> Any:
-        return CudaClock(torch.cuda, self.handle).mark()
+        stream = follower.ledger.times.step_stream or torch.cuda.default_stream(self.handle)
+        return CudaClock(torch.cuda, stream).mark()
 
     def between_s(self, earlier: Any, later: Any) -> float:
         return float(earlier.elapsed_time(later)) / 1000

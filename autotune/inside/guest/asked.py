@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter as WorkersIterator
 
-from autotune.inside.hooks.patches import ByIdentity
+from autotune.inside.hooks.by_identity import ByIdentity
 from autotune.inside.patching import around
 
 _SPARE_INDICES = 64

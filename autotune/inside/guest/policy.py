@@ -25,6 +25,7 @@ from autotune.inside.guest.iterators import (
     trace_worker,
 )
 from autotune.inside.guest.trainer import WatchedTrainer
+from autotune.inside.hooks.by_identity import ByIdentity
 from autotune.inside.hooks.deliveries import DeliveryLog
 from autotune.inside.hooks.follower import Policy, follower
 from autotune.inside.hooks.ledger import Ledger, LedgerRow, LoaderState, Step
@@ -34,7 +35,7 @@ from autotune.inside.hooks.other_work import (
     is_a_trainers_helper,
     is_other_program,
 )
-from autotune.inside.hooks.patches import ByIdentity, is_being_spawned
+from autotune.inside.hooks.patches import is_being_spawned
 from autotune.inside.hooks.settings import Iterate, TorchLoader, length_of
 from autotune.inside.hooks.time_ledger import Wait
 from autotune.inside.hooks.workers import WorkerSet, with_workers, worker_sets

@@ -17,10 +17,11 @@ from typing import Any, ClassVar
 
 from torch.utils.data import DataLoader, get_worker_info
 
+from autotune.inside.hooks.by_identity import ByIdentity
 from autotune.inside.hooks.ledger import Ledger, LoaderState, Match, Step
 from autotune.inside.hooks.marks import Data, Places, draws, rebuilt_from, site_of
 from autotune.inside.hooks.other_work import is_a_trainers_helper
-from autotune.inside.hooks.patches import ByIdentity, install_hooks
+from autotune.inside.hooks.patches import install_hooks
 from autotune.inside.hooks.recogniser import OtherLoaders, Recogniser
 from autotune.inside.hooks.settings import Iterate, TorchLoader, current_settings
 from autotune.wire.applying import Sought

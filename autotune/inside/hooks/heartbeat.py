@@ -11,7 +11,7 @@ import threading
 import time
 from pathlib import Path
 
-from autotune.wire.frames import frames_of
+from autotune.wire.frames import Frame, frames_of
 from autotune.wire.heartbeat import (
     JOB_CPUS_VARIABLE,
     NO_INDEX,
@@ -25,6 +25,7 @@ from autotune.wire.heartbeat import (
 )
 
 _POLL_S, _STARVED_S, _WRITE_S = 0.2, 2.0, 0.2
+_BACKWARD_CALL = "_engine_run_backward"
 
 
 def start_heartbeat(
@@ -108,9 +109,27 @@ def _serve(path: Path, descriptor: int) -> None:
                     request.unlink()
 
 
+def _main_stack() -> tuple[Frame, ...]:
+    """On a GPU, a backward pass goes on in autograd's own thread, which may be compiling it."""
+    stacks = {thread: frames_of(frame) for thread, frame in sys._current_frames().items()}
+    main = stacks.pop(threading.main_thread().ident or 0, ())
+    stacks.pop(_thread.get_ident(), None)
+    if not any(frame.function == _BACKWARD_CALL for frame in main):
+        return main
+    return main + next(filter(_works_for_backward, stacks.values()), ())
+
+
+def _works_for_backward(stack: tuple[Frame, ...]) -> bool:
+    """Python has not started autograd's threads. Those of the compiler's pool wait all the time."""
+    if stack and stack[0].file != threading.__file__:
+        return True
+    first = next((frame.file for frame in stack if "_inductor" in frame.file), None)
+    return bool(first and "compile_worker" not in first)
+
+
 def _write_main_stack(descriptor: int, is_output_blocked: bool) -> None:
     """Write it in faulthandler's words."""
-    frames = frames_of(sys._current_frames().get(threading.main_thread().ident or 0))
+    frames = _main_stack()
     lines = [f'  File "{one.file}", line {one.line} in {one.function}' for one in frames[::-1]]
     text = "\n".join(["", OUTPUT_IS_BLOCKED if is_output_blocked else "", *lines, ""])
     os.write(descriptor, text.encode("ascii", "backslashreplace"))

@@ -5,18 +5,15 @@ import inspect
 import multiprocessing
 import operator
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from types import MethodType
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
-import torch
 from torch.utils.data import DataLoader
 
 from autotune.inside.hooks.settings import TorchLoader
-from autotune.inside.patching import around, when_imported
-
-Value = TypeVar("Value")
+from autotune.inside.hooks.steps import StepHooks
+from autotune.inside.patching import around
 
 
 class _SubclassMethod:
@@ -95,62 +92,9 @@ def install_hooks(hooks: Hooks) -> None:
     patch(DataLoader)
     around(DataLoader, "_get_iterator", get_iterator)
     DataLoader.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment,method-assign]
-    _follow_backward(hooks.begin_backward, hooks.backward)
-
-
-def _follow_backward(on_begin: Callable[[], None], on_step: Callable[[Any], None]) -> None:
-    """Reentrant checkpointing calls backward() within backward(), on a GPU from another thread."""
-    running: list[None] = []  # the calls of all threads
-
-    def backward(own: Callable[..., None], tensors: Any, *arguments: Any, **keywords: Any) -> None:
-        if running or torch.compiler.is_compiling():
-            own(tensors, *arguments, **keywords)
-            return
-        on_begin()
-        running.append(None)
-        try:
-            own(tensors, *arguments, **keywords)
-        finally:
-            running.pop()
-        on_step(tensors)
-
-    def keep_from_compiler(dynamo: Any) -> None:
-        """It would compile our hooks with the step, and they would count nothing."""
-        nonlocal on_begin, on_step
-        dynamo.trace_rules.add("autotune.inside")
-        on_begin, on_step = dynamo.disable(on_begin), dynamo.disable(on_step)
-
-    around(torch.autograd, "backward", backward)
-    when_imported("torch._dynamo", keep_from_compiler)
+    StepHooks(hooks.begin_backward, hooks.backward).install()
 
 
 def is_being_spawned() -> bool:
     """Whether this is a new process, which is importing the script or receiving the dataset."""
     return getattr(multiprocessing.current_process(), "_inheriting", False)
-
-
-class ByIdentity(Generic[Value]):
-    """Keeps what we know of the user's objects beside them, where no pickle or copy finds it.
-
-    It is a weak mapping that never calls ``==`` or ``hash``. A value must not hold its key.
-    """
-
-    def __init__(self) -> None:
-        self._entries: dict[int, tuple[weakref.ref[Any], Value]] = {}
-
-    def __setitem__(self, key: Any, value: Value) -> None:
-        entries, number = self._entries, id(key)
-        entries[number] = (weakref.ref(key, lambda _: entries.pop(number, None)), value)
-
-    def get(self, key: Any) -> Value | None:
-        entry = self._entries.get(id(key))
-        return entry[1] if entry else None
-
-    def pop(self, key: Any) -> Value | None:
-        entry = self._entries.pop(id(key), None)
-        return entry[1] if entry else None
-
-    def items(self) -> Iterator[tuple[Any, Value]]:
-        for reference, value in list(self._entries.values()):
-            if (key := reference()) is not None:
-                yield key, value

@@ -70,14 +70,14 @@ class TimeSpan:
 
 
 class CudaClock:
-    """Marks the moments at which the device will have done the work that is queued so far."""
+    """Marks the moments at which a stream will have done the work that is queued so far."""
 
-    def __init__(self, cuda: Any, device: torch.device) -> None:
-        self._cuda, self._device = cuda, device
+    def __init__(self, cuda: Any, stream: Any) -> None:
+        self._cuda, self._stream = cuda, stream
 
     def mark(self) -> Any:
         event = self._cuda.Event(enable_timing=True)
-        event.record(self._cuda.default_stream(self._device))
+        event.record(self._stream)
         return event
 
 
@@ -87,6 +87,7 @@ class TimeLedger:
     def __init__(self) -> None:
         self.on_span: Callable[[TimeSpan], None] = lambda span: None
         self.is_in_thread = False  # some loader is read beside the training loop
+        self.step_stream: Any = None  # the CUDA stream of the latest backward pass
         self._clock: CudaClock | None = None
         self._has_device_failed = False
         self._span: TimeSpan | None = None
@@ -125,8 +126,10 @@ class TimeLedger:
         if span and span.doing is Doing.OTHER and account:
             span.doing, span.accounts, span.may_outlast_batch = Doing.WORKING, (account,), True
         can_use_events = not (self.is_in_thread or self._has_device_failed)
-        if not self._clock and can_use_events and getattr(loss, "is_cuda", False):
-            self._clock = CudaClock(torch.cuda, loss.device)
+        if getattr(loss, "is_cuda", False):
+            # While a loader is read, the current stream may be a prefetcher's.
+            self.step_stream = torch.cuda.current_stream(loss.device)
+            self._clock = CudaClock(torch.cuda, self.step_stream) if can_use_events else None
 
     @contextlib.contextmanager
     def leaving_out(self) -> Iterator[None]:
@@ -142,8 +145,9 @@ class TimeLedger:
 
     def _switch(self, new: TimeSpan) -> None:
         new.began = time.perf_counter(), None
-        with self._unless_device_fails():
-            new.began = new.began[0], self._clock and self._clock.mark()
+        if clock := self._clock:
+            with self._unless_device_fails():
+                new.began = new.began[0], clock.mark()
         cpu_s, before_s = time.process_time(), self._cpu_s
         old, self._span, self._cpu_s = self._span, new, cpu_s
         if old:

@@ -21,7 +21,7 @@ import numpy as np
 from torch.utils.data import Subset, _DatasetKind
 from torch.utils.data._utils.fetch import _IterableDatasetFetcher, _MapDatasetFetcher
 
-from autotune.inside.hooks.patches import ByIdentity
+from autotune.inside.hooks.by_identity import ByIdentity
 from autotune.inside.hooks.sample_files import file_in_error, listed_file
 from autotune.inside.patching import around
 from autotune.wire.appending import open_to_append, write_whole

@@ -15,9 +15,9 @@ import torch
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils import signal_handling
 
+from autotune.inside.hooks.by_identity import ByIdentity
 from autotune.inside.hooks.heartbeat import start_heartbeat
 from autotune.inside.hooks.ledger import LedgerRow
-from autotune.inside.hooks.patches import ByIdentity
 from autotune.inside.hooks.settings import TorchLoader
 from autotune.inside.patching import around
 from autotune.wire.appending import append

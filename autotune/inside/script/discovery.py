@@ -115,6 +115,7 @@ class Discovery:
             never_ends=never_ends(loader),
             makes_own_iterators=own is new_iterator,
             has_inner_loader=self.has_inner_loader and not state.own.num_workers,
+            compiles=_has_compiled(),
             under_run=candidate(loader, state) if state.is_tuned else None,
         )
 
@@ -133,3 +134,8 @@ class Discovery:
             raise UsageError(message, f"Give --loader one of: {places}.")
         recognised = [one for one in fitting if one.match is Match.SURE]
         return (recognised or fitting)[0]
+
+
+def _has_compiled() -> bool:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return bool(dynamo and dynamo.counters.get("stats", {}).get("unique_graphs"))

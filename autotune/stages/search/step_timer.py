@@ -46,7 +46,7 @@ class StepTimer:
         self.longest = longest
         self.costs: list[StepCost] = []
         self.host_bytes: dict[int, int] = {}
-        self._eager = job.compile and len(sizes) > 1  # each size would compile anew
+        self._eager = setup.compiles and len(sizes) > 1  # each size would compile anew
 
     def run(self) -> list[int]:
         """Return the sizes that are safe."""

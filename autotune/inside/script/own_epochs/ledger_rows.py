@@ -10,10 +10,10 @@ from typing import Any
 
 from autotune.inside.checks.new_workers import first_keys, read_in_new_workers
 from autotune.inside.hooks import identities
+from autotune.inside.hooks.by_identity import ByIdentity
 from autotune.inside.hooks.deliveries import DeliveryLog
 from autotune.inside.hooks.ledger import LedgerRow
 from autotune.inside.hooks.other_work import is_distributed
-from autotune.inside.hooks.patches import ByIdentity
 from autotune.inside.hooks.settings import TorchLoader, length_of
 from autotune.inside.hooks.state import State
 from autotune.inside.hooks.walk import roots_of, state_of
