@@ -37,6 +37,7 @@ def wishes_of(config: Config, command: list[str]) -> Wishes:
         tuned_by_placeholder=sorted(by_placeholder) if is_by_placeholder else [],
         passed=sorted(placeholders.knobs(command)),
         lacks_accumulation=changes_accumulation(config) and not passes_accumulation(command),
+        accumulation=config.gradient_accumulation or 1,
     )
 
 

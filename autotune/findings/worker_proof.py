@@ -7,7 +7,7 @@ on the dataset, such as a list of names.
 from collections.abc import Iterator
 
 from autotune.core.sameness import Doubt, Keep
-from autotune.findings.overlap import misshared_list, overlap
+from autotune.findings.overlap import misshared_list, misshared_reason, overlap
 from autotune.findings.state_changes import differ, with_line
 from autotune.wire.delivery import How, WorkerRead
 from autotune.wire.times import WorkerProof
@@ -36,7 +36,7 @@ def doubts_of(proof: WorkerProof | None) -> Iterator[Doubt]:
     if proof.shares and (reason := _why_unshared(*proof.shares)):
         yield Doubt(Keep.READER_COUNT, reason)
     if proof.listings and (name := misshared_list(proof.listings)):
-        yield Doubt(Keep.READER_COUNT, f"each worker shuffles {name} in its own way")
+        yield Doubt(Keep.READER_COUNT, misshared_reason(name))
 
 
 def is_unsplit(proof: WorkerProof | None) -> bool:

@@ -18,9 +18,9 @@ _ON_PURPOSE = {
     "this one, set job.loader to {location}",
     Why.OTHER_BATCH_SIZE: "that goes with the file's batch size",
     Why.OTHER_WORKERS: "that goes with the file's number of workers",
-    Why.RESUMED_STREAM: "the stream resumes at a position that depends on the number of workers, "
-    "and no record of an earlier run shows this one. If the checkpoint was written with it, give "
-    "it to the script itself",
+    Why.RESUMED_STREAM: "the stream seems to resume at a position that depends on the number of "
+    "workers, and no record of an earlier run shows this one. If the checkpoint was written with "
+    "it, give it to the script itself",
     Why.RESUMED: "the loader resumes from a state that was saved with the script's own settings",
 }
 _CANNOT_TAKE_EFFECT = {

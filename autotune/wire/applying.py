@@ -72,6 +72,7 @@ class Wishes:
     tuned_by_placeholder: list[str] = field(default_factory=list)
     passed: list[str] = field(default_factory=list)  # by this command's placeholders
     lacks_accumulation: bool = False  # which the batch size was chosen with
+    accumulation: int = 1  # a script may fetch so many batches before its first step
     last_run_workers: int | None = None  # by the record of the last `run`
 
     @property

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from autotune.inside.hooks.digests import attributes_of
+from autotune.inside.guest.skipping import accelerate_skips
 from autotune.inside.hooks.ledger import LoaderState, Match
 from autotune.inside.hooks.settings import TorchLoader, apply_settings, current_settings
 from autotune.inside.hooks.walk import roots_of, state_of
 from autotune.wire.applying import Candidate, Why, Wishes, decide
-from autotune.wire.frames import running_frames
 from autotune.wire.real_run import Applied
 from autotune.wire.settings import Settings
 
@@ -81,7 +80,7 @@ def candidate(loader: TorchLoader, state: LoaderState) -> Candidate:
         reads_depend_on_process=not is_sure and _is_bound_to_a_process(loader, state.own),
         edited=tuple(_differences(state.built, state.own)),
         is_resumed=_is_resumed_with_own_workers(loader, state),
-        resumes_a_stream=_resumes_a_stream(loader),
+        resumes_a_stream=_resumes_a_stream(loader, state),
     )
 
 
@@ -93,15 +92,13 @@ def _is_bound_to_a_process(loader: TorchLoader, own: Settings) -> bool:
     return state.holds_what_forks_share or bool(state.counters())
 
 
-def _resumes_a_stream(loader: TorchLoader) -> bool:
-    """Whether it goes on in mid-epoch. accelerate's loaders say what they will skip."""
+def _resumes_a_stream(loader: TorchLoader, state: LoaderState) -> bool:
+    """Whether it goes on in mid-epoch."""
     if not isinstance(loader.dataset, IterableDataset):
         return False
-    owners = (
-        one.f_locals.get("self") for one in running_frames() if one.f_code.co_name == "__iter__"
-    )
-    skips = any(attributes_of(one).get("skip_batches") for one in owners)
-    return skips or bool(state_of(is_thorough=False, dataset=loader.dataset).saved_position())
+    if state.is_skipped or accelerate_skips():
+        return True
+    return bool(state_of(is_thorough=False, dataset=loader.dataset).saved_position())
 
 
 def _is_resumed_with_own_workers(loader: TorchLoader, state: LoaderState) -> bool:

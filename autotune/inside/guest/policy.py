@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from autotune.inside.guest import applying, asked, recovery
+from autotune.inside.guest import applying, asked, recovery, skipping
 from autotune.inside.guest.copies import CopyKeeper
 from autotune.inside.guest.iterators import (
     WatchedIterator,
@@ -35,7 +35,7 @@ from autotune.inside.hooks.other_work import (
     is_a_trainers_helper,
     is_other_program,
 )
-from autotune.inside.hooks.patches import is_being_spawned
+from autotune.inside.hooks.patches import is_being_spawned, new_iterator
 from autotune.inside.hooks.settings import Iterate, TorchLoader, length_of
 from autotune.inside.hooks.time_ledger import Wait
 from autotune.inside.hooks.workers import WorkerSet, with_workers, worker_sets
@@ -101,6 +101,9 @@ class Guest(Policy):
         self._watched = ByIdentity[WatchedIterator]()  # by iterator
         self._logs: dict[LedgerRow, DeliveryLog] = {}
         self._applied: dict[int | None, real_run.Applied] = {}  # by its place among the others
+        self._skip_watches = ByIdentity[skipping.SkipWatch]()  # by iterator, until the first step
+        self._replacements = ByIdentity[Iterator[Any]]()  # by the iterator that the script holds
+        self._has_stepped = False
         self._lock = threading.RLock()
 
     def built(self, loader: TorchLoader, state: LoaderState) -> None:
@@ -113,6 +116,8 @@ class Guest(Policy):
         applying.restore(loader, state)
 
     def stepped(self, step: Step) -> None:
+        if step.batches and not self._has_stepped:
+            self._has_stepped, self._skip_watches = True, ByIdentity()
         if not (trainer := self._trainer):
             return
         trainer.heartbeat.progress += 1
@@ -128,11 +133,23 @@ class Guest(Policy):
                 trainer.note(real_run.Unrecognised(row.use.location))
 
     def iterate(self, own: Iterate, loader: TorchLoader, state: LoaderState) -> Iterator[Any]:
-        """The workers' copies are kept up to date even where nothing can be watched."""
-        row = None
-        missed: tuple[StateChange, ...] = ()
+        row = skip_watch = None
         with _quietly, self._lock:
-            row = self._begin_iteration(loader, state)
+            was_skipped, state.is_skipped = state.is_skipped, False
+            row = self._begin_iteration(loader, state, applies=state.iterations == 1 or was_skipped)
+            if not self._has_stepped and skipping.may_be_skipped(loader, state):
+                skip_watch = skipping.SkipWatch(loader, state, self._plan.wishes.accumulation)
+        made = self._make_iterator(own, loader, state, row)
+        with _quietly:
+            if skip_watch and row and skipping.accelerate_skips() is None:
+                self._skip_watches[_own_iterator(made)] = skip_watch
+        return made
+
+    def _make_iterator(
+        self, own: Iterate, loader: TorchLoader, state: LoaderState, row: LedgerRow | None
+    ) -> Iterator[Any]:
+        """The workers' copies are kept up to date even where nothing can be watched."""
+        missed: tuple[StateChange, ...] = ()
         with _quietly:
             if (live := _live_iterator(loader)) is not None:
                 missed = self._copies.before_epoch(loader, state, live)
@@ -172,25 +189,31 @@ class Guest(Policy):
             if is_borrowed:
                 trainer.put_back(workers)
 
-    def _begin_iteration(self, loader: TorchLoader, state: LoaderState) -> LedgerRow | None:
+    def _begin_iteration(
+        self, loader: TorchLoader, state: LoaderState, applies: bool
+    ) -> LedgerRow | None:
         """Return its row, if it is to be watched."""
         applied = None
-        if state.iterations == 1 and (wishes := self._copies.wishes(state)):
+        if applies and (wishes := self._copies.wishes(state)):
             applied = applying.apply_and_read_back(wishes, loader, state)
         if is_being_spawned() or not self._plan.folder:
             return None
         if not (self._trainer or state.is_tuned) and is_a_trainers_helper():
             return None
         self._trainer = trainer = self._trainer or WatchedTrainer(Path(self._plan.folder))
-        if applied and applied != self._applied.get(applied.other):
-            self._applied[applied.other] = applied
-            trainer.note(applied)
+        if applied:
+            self._note_applied(applied)
         row = follower.ledger.row(state)
         if row not in self._is_late or (applied and _has_other_batches(loader, row)):
             self._describe(loader, state, row)
             trainer.note(real_run.LoaderSeen(row.number, row.use))
         trainer.progress.begin_iteration(row, _batch_count(loader, state), self._is_late[row])
         return row
+
+    def _note_applied(self, applied: real_run.Applied) -> None:
+        if self._trainer and applied != self._applied.get(applied.other):
+            self._applied[applied.other] = applied
+            self._trainer.note(applied)
 
     def _begin_delivery(
         self, loader: TorchLoader, row: LedgerRow, missed: tuple[StateChange, ...]
@@ -247,6 +270,34 @@ class Guest(Policy):
         return made  # type: ignore[no-any-return]
 
     def next(self, own: Callable[[Any], Any], iterator: Any) -> Any:
+        skip_watch = self._skip_watches.get(iterator)
+        if skip_watch and skip_watch.is_skipping:
+            self._give_back_own_workers(iterator, skip_watch)
+        if replacement := self._replacements.get(iterator):
+            return next(replacement)
+        batch = self._next(own, iterator)
+        if skip_watch:
+            with _quietly:
+                skip_watch.add(batch)
+        return batch
+
+    def _give_back_own_workers(self, iterator: Any, skip_watch: skipping.SkipWatch) -> None:
+        """Start this epoch again in the order in which the script's checkpoint has counted it."""
+        loader, state = skip_watch.loader, skip_watch.state
+        self._skip_watches.pop(iterator)
+        ours, state.is_skipped = loader.num_workers, True
+        with _quietly:
+            if wishes := self._copies.wishes(state):
+                self._note_applied(applying.apply_and_read_back(wishes, loader, state))
+        if loader.num_workers == ours:  # the last run had as many
+            return
+        if ours:
+            iterator._shutdown_workers()
+        loader._iterator, row = None, follower.ledger.row(state)
+        start = partial(self._make_iterator, new_iterator, loader, state, row)
+        self._replacements[iterator] = skip_watch.start_again(start)
+
+    def _next(self, own: Callable[[Any], Any], iterator: Any) -> Any:
         watched, workers = self._watched.get(iterator), worker_sets.get(iterator)
         trainer = self._trainer
         with _quietly:

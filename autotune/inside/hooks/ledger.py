@@ -41,6 +41,7 @@ class LoaderState:
     is_inner: bool = False  # a dataset iterates it
     copies: int = 0  # between it and the loader that the script built
     is_late: bool = False  # built once the training had begun
+    is_skipped: bool = False  # the script throws away the first batches of its latest iteration
     iterations: int = 0  # calls of iter(loader)
     length: int | None = None  # if the script has asked
 

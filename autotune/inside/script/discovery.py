@@ -11,12 +11,12 @@ import torch
 from autotune.core.errors import UsageError
 from autotune.core.units import counted
 from autotune.inside.guest.applying import candidate, take_in_edits
+from autotune.inside.hooks.batch_references import BatchReferences
 from autotune.inside.hooks.follower import follower
 from autotune.inside.hooks.ledger import LoaderState, Match, Step
 from autotune.inside.hooks.patches import new_iterator
 from autotune.inside.hooks.settings import Iterate, TorchLoader
 from autotune.inside.loader.samplers import never_ends
-from autotune.inside.script.own_epochs.history import BatchReferences
 from autotune.wire.applying import LoaderMark
 from autotune.wire.frames import frames_of, is_at, user_location
 from autotune.wire.replies import ScriptFacts
