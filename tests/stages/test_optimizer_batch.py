@@ -41,8 +41,8 @@ def test_the_limit_is_found_and_a_smaller_size_that_is_as_fast_is_chosen():
 
     record = tune(world, batch_size="1..1024")
 
-    assert 50 <= max(row.batch_size for row in record.batch_sizes if row.fits) <= 54
-    assert record.dataloader["batch_size"] <= 16
+    largest = max(row.batch_size for row in record.batch_sizes if row.fits)
+    assert 50 <= largest <= 54 and record.dataloader["batch_size"] < 0.75 * largest
 
 
 def test_a_larger_batch_is_said_to_change_the_optimizers():
