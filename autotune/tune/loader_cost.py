@@ -34,6 +34,18 @@ def _bursts(one: TimedPass) -> list[int]:
     return [number for number, wait_s in enumerate(one.waits_s) if wait_s >= least_s]
 
 
+def _whole_bursts(one: TimedPass) -> range:
+    """Return the batches from after the first long wait to the last, if those keep coming."""
+    count, bursts = len(one.waits_s), _bursts(one)
+    if len(bursts) < 2:
+        return range(0)
+    longest_gap = max(later - earlier for earlier, later in pairwise(bursts))
+    are_regular = max(bursts[0], count - 1 - bursts[-1]) <= longest_gap
+    if are_regular or bursts[-1] - bursts[0] >= count // 2:
+        return range(bursts[0] + 1, bursts[-1] + 1)
+    return range(0)
+
+
 def steady_batches(
     one: TimedPass, settings: Settings, is_first: bool = False, step_batches: int = 1
 ) -> range:
@@ -41,9 +53,9 @@ def steady_batches(
 
     At the end the workers have nothing left to do, so the last steps have the CPUs to themselves.
     """
-    count, workers, bursts = len(one.waits_s), max(1, settings.num_workers), _bursts(one)
-    if step_batches == 1 and bursts and bursts[-1] - bursts[0] >= count // 2:
-        return range(bursts[0] + 1, bursts[-1] + 1) or range(count)
+    count, workers = len(one.waits_s), max(1, settings.num_workers)
+    if step_batches == 1 and (whole := _whole_bursts(one)):
+        return whole
     first = min(max(workers, _WARMING_BATCHES if is_first else 1), count // 2)
     length = count - first - min(settings.queued_batches, (count - first) // 3)
     if step_batches > 1:
@@ -106,6 +118,11 @@ class LoaderCost:
             start_s = max(0.0, usual.waits_s[0] - self.load_s)
             return self._replayed_s(self.times.settings, start_s) + usual.closing_s + once_s
         timed_s = usual.waits_s[: max(1, round(self.pass_batches))]
+        if len(timed_s) < round(self.pass_batches) and self._steady == _whole_bursts(usual):
+            # Where the pass was cut between two bursts must not matter, so keep only its start.
+            burst_s = max(usual.waits_s[self._steady.start : self._steady.stop])
+            start_s = usual.waits_s[0] - (burst_s if 0 in _bursts(usual) else 0.0)
+            timed_s, once_s = (), once_s + max(0.0, start_s)
         rest_s = (self.pass_batches - len(timed_s)) * _mean(usual.waits_s, self._steady)
         return max(0.0, sum(timed_s) + rest_s) + usual.closing_s + once_s
 

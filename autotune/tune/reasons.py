@@ -87,9 +87,9 @@ class Reasons:
             return "the largest measured to leave memory headroom"
         if bound == "time":
             return "the budget left no time to try a larger one"
-        tried = (one.settings.batch_size or 0 for one in self._measured)
-        if not is_largest and self._model.steps and max(tried) <= size:
-            return "a larger batch was timed on ready batches, and is predicted to be no faster"
+        is_tried = any((one.settings.batch_size or 0) > size for one in self._measured)
+        if not is_tried and any(step.batch_size > size for step in self._model.steps) and larger:
+            return "a larger batch: timed on ready batches, predicted no faster"
         if is_largest and job.batch_size:
             return self._versus("a smaller batch", "batch_size", max(1, size // 2))
         return self._versus("a larger batch", "batch_size", 2 * size)

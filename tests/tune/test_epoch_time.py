@@ -44,6 +44,17 @@ def test_bursts_are_counted_whole_wherever_the_pass_is_cut(limit):
     assert epoch.total_s == pytest.approx(100 * 2.4 + 1200 * 0.08, rel=0.01)
 
 
+@pytest.mark.parametrize("phase", range(12))
+def test_a_buffer_that_outlives_the_pass_has_its_bursts_anywhere_in_it(phase):
+    waits_s = tuple(2.4 if number % 12 == phase else 0.0 for number in range(30))
+    one = TimedPass(waits_s, (0.08,) * 30, (0.08,) * 30, real_batches=48)
+
+    epoch = epoch_of(replace(trained(30), passes=(one, one)))
+
+    assert epoch.total_s == pytest.approx(4 * 2.4 + 48 * 0.08, rel=0.01)
+    assert epoch.relative_error <= 0.05
+
+
 @pytest.mark.parametrize(
     ("seen", "interval", "passes"),
     [

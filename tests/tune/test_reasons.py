@@ -41,7 +41,7 @@ def test_a_comparison_is_made_only_with_a_trial_of_that_knob(knob, rate, says):
 
     reason = found.pop(knob)
     assert says in reason and "predicted" not in reason
-    assert all("not tried, predicted" in other for other in found.values())
+    assert all(", predicted" in other and "measured" not in other for other in found.values())
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,10 @@ import pytest
 from running import SAMPLES
 
 from autotune.core import run_plan
+from autotune.core.answers import Setup
 from autotune.core.config import Config, load
 from autotune.core.job import Job
-from autotune.stages.search.choice import own_words
+from autotune.stages.search import own_words
 from autotune.watch import settings_notes
 from autotune.wire.applying import Candidate, Why, decide
 from autotune.wire.real_run import Applied
@@ -152,14 +153,16 @@ def test_every_change_is_stored_with_the_value_that_it_replaces(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "8")
     pick = Settings(8, 2, persistent_workers=True).but()
     handles = [Handle("num_workers", "flag", ("-w",))]
-    workload = SimpleNamespace(own_settings=Settings(8), handles=handles, forced_persistence=None)
+    workload = SimpleNamespace(
+        own_settings=Settings(8), handles=handles, forced_persistence=None, script=None
+    )
     context = SimpleNamespace(
-        setup=SimpleNamespace(job=Job(command=["python", "train.py"]), workload=workload),
+        setup=Setup(Job(command=["python", "train.py"]), None, (workload,)),
         log=SimpleNamespace(doing=print),
         runner=SimpleNamespace(settings_under=lambda _: pick),  # its workers always persist
     )
 
-    words = own_words(context, pick.with_env({"OMP_NUM_THREADS": "1"}), False)
+    words = own_words.of_pick(context, pick.with_env({"OMP_NUM_THREADS": "1"}), False)
 
     before = {one.setting: one.before for one in words.changes}
     assert before == {"num_workers": 0, "persistent_workers": False, "OMP_NUM_THREADS": "8"}

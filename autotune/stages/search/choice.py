@@ -104,9 +104,11 @@ def notes_on(race: Race, pick: Settings, setup: Setup) -> Iterator[str]:
         yield f"The baseline ({baseline}) was measured faster, but {reason}."
 
 
-def warnings_on(race: Race, pick: Settings) -> Iterator[Cause]:
+def warnings_on(race: Race, pick: Settings, in_own_loop: Estimate | None) -> Iterator[Cause]:
+    """A script's own loop gives the figures, if it was timed."""
     is_disturbed = any(one.is_disturbed for one in race.measured)
-    noisy = estimates.noisy(estimates.pooled(race.measurements_of(pick)), is_disturbed)
+    rate = in_own_loop or estimates.pooled(race.measurements_of(pick))
+    noisy = estimates.noisy(rate, is_disturbed)
     return filter(None, (noisy, _limited_speed(race, pick)))
 
 

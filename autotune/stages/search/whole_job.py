@@ -17,6 +17,7 @@ from autotune.stages.rehearsal.result import RehearsalCutShort, RehearsalResult
 from autotune.stages.search.other_settings import WORTH_A_CHANGE, OtherSettings
 from autotune.stages.search.own_loop import Difference, JobSettings, OwnLoop
 from autotune.tune.epoch_time import EpochTime, RealRun, scaled
+from autotune.tune.estimates import Estimate
 from autotune.tune.loader_cost import RankHost
 from autotune.tune.other_loaders import OtherSpace, Room, as_wishes
 from autotune.tune.space import HEADROOM
@@ -44,6 +45,10 @@ class Verdict:
     failure: Cause | None = None  # of the pick, with the other loaders as the script has them
     unexplained: Sequence[Cause] = ()  # failures with other settings, which may not be theirs
     gains: bool = True  # the tuned loader's settings do, or else they are needed
+
+    @property
+    def rate(self) -> Estimate | None:
+        return self.loop.rate(self.after) if self.loop else None
 
     @property
     def fault(self) -> Cause | None:
