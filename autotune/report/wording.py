@@ -236,7 +236,7 @@ def main_facts(record: Record) -> list[tuple[str, str]]:
 def settings(record: Record) -> list[tuple[str, str, str]]:
     """Return each setting's name, value and reason."""
     rows = [(k, plain(v), record.reasons.get(k, "")) for k, v in record.dataloader.items()]
-    if record.gradient_accumulation > 1 or record.baseline_gradient_accumulation:
+    if rows and (record.gradient_accumulation > 1 or record.baseline_gradient_accumulation):
         steps = str(record.gradient_accumulation)
         is_own = record.gradient_accumulation == record.baseline_gradient_accumulation
         why = "the script's own" if is_own else "keeps the effective batch size"

@@ -83,8 +83,9 @@ def _read_lengths(context: Context, model: CostModel, longest: Longest, max_s: f
     settings, length = _fastest_reader(context, model), context.setup.workload.length
     order = UnreadBatches(length and math.ceil(length / _SURVEY_BATCH_SIZE))
     context.log.doing(f"reading lengths with {counted(settings.num_workers, 'worker')}")
+    request = RunEpoch(settings, 1, order, max_s, without_steps=True, shapes_vary=True)
     try:
-        noted = context.runner.run(RunEpoch(settings, 1, order, max_s, without_steps=True)).lengths
+        noted = context.runner.run(request).lengths
     except TrialFailed as failed:
         if failed.cause.is_about_a_sample:  # no trial may meet it again
             cause = retry_without_workers(context, failed.cause, settings)

@@ -74,7 +74,7 @@ class Instructions(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in (
             *("mode", "unseeded_reads"),
-            *("notes_loads", "notes_lengths", "notes_holders"),
+            *("notes_loads", "notes_lengths", "notes_holders", "shapes_vary"),
             "is_closing",  # no batch is wanted any more
             "is_ending",  # from the supervisor: stop before the next sample, and wait to be ended
             "locks_reads",  # this epoch may give two processes the same index

@@ -182,6 +182,7 @@ class RunEpoch(Request[replies.EpochReport]):
     pauses: int = 0  # how often to let the queues fill, and wait while memory is read
     mode: Mode = Mode.PLAIN
     without_steps: bool = False
+    shapes_vary: bool = False  # that is known, so every sample's length is noted
     overrun_s: float = 0.0  # allowed beyond max_s, to finish the epoch or for slow steps
 
 

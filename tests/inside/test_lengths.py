@@ -2,14 +2,17 @@
 
 from collections import namedtuple
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from running import dltune, write_config
+from torch.nn.utils.rnn import pad_sequence
 
 from autotune.inside import lengths
 from autotune.inside.checks.length_columns import _best_column, _largest, _read_longest
+from autotune.inside.loader.trial_tracer import _Lengths
 
 Pair = namedtuple("Pair", "wave label")
 SIZES = np.random.default_rng(0).integers(10, 500, 64).tolist()
@@ -106,3 +109,23 @@ def test_a_hugging_face_datasets_lengths_come_from_its_table(column):
 
     longest = next(iter(_largest(found, range(len(dataset)), None)))
     assert name == f"dataset[{column!r}]" and len(dataset[longest][column]) == 9000
+
+
+@pytest.mark.parametrize(
+    ("long_row", "is_known", "noted"),
+    [(1, False, 32), (17, False, 24), (17, True, 32), (None, False, 0), (None, True, 32)],
+)
+def test_the_longest_row_is_noted_wherever_it_is_among_batches_of_one_shape(
+    long_row, is_known, noted
+):
+    rows, notes = [torch.ones(400 if n == long_row else 13 + n % 4) for n in range(32)], []
+    instructions = SimpleNamespace(notes_lengths=True, shapes_vary=is_known)
+    heartbeats = SimpleNamespace(instructions=instructions)
+    noting = _Lengths(SimpleNamespace(heartbeats=heartbeats, indices=None, note=notes.append))
+
+    noting.begin_epoch()
+    for start in range(0, 32, 8):
+        noting.collate(pad_sequence, rows[start : start + 8])
+
+    found = [length for note in notes for length in note.by_axis[":0"]]
+    assert len(found) == noted and (400 in found) == (long_row is not None)

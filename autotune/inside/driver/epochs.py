@@ -41,6 +41,7 @@ class Epoch:
         loader.set_epoch(request.epoch - 1)
         is_timed, is_long = isinstance(request.order, TimedBatches), request.pauses > 1
         loader.set_notes(loads=is_timed, lengths=True, holders=is_long)
+        driver.link.heartbeats.instructions.shapes_vary |= request.shapes_vary
         spawn_s, earlier = 0.0, loader.workers.processes
         loader.begin_epoch(request.order, request.mode)
         if loader.workers.are_spawned and loader.workers.processes is not earlier:

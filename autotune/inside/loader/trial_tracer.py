@@ -23,7 +23,7 @@ from autotune.inside.loader.indices import Thinned, read_count
 from autotune.inside.loader.sent_views import Views
 from autotune.wire.appending import set_lock
 from autotune.wire.heartbeat import HeartbeatFile, Mode, Phase
-from autotune.wire.replies import Fingerprint, Load
+from autotune.wire.replies import Fingerprint, Lengths, Load
 
 _MAX_SEEDED_READS = 64
 _MAX_NOTED_LOADS = 64  # by each process in an epoch
@@ -209,32 +209,43 @@ class _Fingerprints(ReadWrapper):
 
 
 class _Lengths(ReadWrapper):
-    """Notes the lengths of the samples, once batches of one size have had different shapes."""
+    """Notes the lengths of the samples, once batches of one size have had different shapes.
+
+    Those before have the shape of the first, so that one stands for them all.
+    """
 
     def __init__(self, tracer: Tracer) -> None:
         super().__init__(tracer)
-        self._shapes_by_size: dict[int, object] = {}
+        self._first_by_size: dict[int, tuple[object, Lengths]] = {}  # with its shapes
         self._shapes_vary = False
 
     def begin_epoch(self) -> bool:
-        return bool(self.tracer.heartbeats.instructions.notes_lengths)
+        instructions = self.tracer.heartbeats.instructions
+        self._shapes_vary |= bool(instructions.shapes_vary)
+        return bool(instructions.notes_lengths)
 
     def collate(self, own: Callable[[Any], Any], samples: Any) -> Any:
         if not isinstance(samples, list):
             return own(samples)
+        # Measure first, since a collate may pad in place.
         if self._shapes_vary:
-            self._note(samples)  # first, since a collate may pad in place
+            self.tracer.note(self._measured(samples))
             return own(samples)
+        if not (first := self._first_by_size.get(len(samples))):
+            measured, batch = self._measured(samples), own(samples)
+            self._first_by_size[len(samples)] = lengths.shapes(batch), measured
+            return batch
         batch = own(samples)
-        shapes = lengths.shapes(batch)
-        self._shapes_vary = self._shapes_by_size.setdefault(len(samples), shapes) != shapes
-        if self._shapes_vary:
-            self._note(samples)
+        if lengths.shapes(batch) != first[0]:
+            self._shapes_vary = True
+            for _, measured in self._first_by_size.values():
+                self.tracer.note(measured)
+            self.tracer.note(self._measured(samples))
         return batch
 
-    def _note(self, samples: list[Any]) -> None:
+    def _measured(self, samples: list[Any]) -> Lengths:
         indices = self.tracer.indices if isinstance(self.tracer.indices, list) else []
-        self.tracer.note(lengths.of_samples(samples[: read_count(indices) or None], indices))
+        return lengths.of_samples(samples[: read_count(indices) or None], indices)
 
 
 class _LoadTimes(ReadWrapper):

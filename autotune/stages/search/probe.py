@@ -107,7 +107,7 @@ def with_steps(context: Context, found: Probe, sizes: list[int], longest: Longes
     model = replace(
         found.model,
         steps=tuple(sorted(timer.costs, key=lambda step: step.batch_size)),
-        step_bytes=tuple(sorted(timer.host_bytes.items())),
+        step_bytes=timer.bytes_beyond_setup(),
         epoch_samples=epoch_samples(job, workload, batch_samples) or ASSUMED_EPOCH_SAMPLES,
     )
     return replace(

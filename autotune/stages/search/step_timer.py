@@ -112,6 +112,11 @@ class StepTimer:
             return True  # the ladder itself predicts that memory
         return needed <= host.allowed_bytes
 
+    def bytes_beyond_setup(self) -> tuple[tuple[int, int], ...]:
+        """A script's first launch had stepped, and held its optimizer's state, when it was read."""
+        counted = max(0, self._setup.usage.host_bytes - self._resting_bytes)
+        return tuple((size, max(0, own - counted)) for size, own in sorted(self.host_bytes.items()))
+
     def rows(self) -> tuple[BatchSizeRow, ...]:
         ladder, setup, rows = self.ladder, self._setup, []
         for size in sorted({*ladder.steps, *ladder.too_large}):
