@@ -1,6 +1,6 @@
 """Everything that needs a real GPU, in under 9 minutes and with no network: `make gpu-check`.
 
-    python benchmarks/gpu_check.py [--out FOLDER] [--fake]
+    python benchmarks/gpu_check.py [--out FOLDER] [--fake] [STEP ...]
 
 Each step's output stays in the folder, and the table for the docs is printed and saved there.
 A step that fails or runs late does not stop the others. --fake rehearses it without a GPU.
@@ -13,17 +13,20 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 PATHS = [HERE, HERE.parent, HERE.parent / "tests" / "lab", os.environ.get("PYTHONPATH")]
 ENV = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, PATHS)))}
+SPECIAL_SCRIPT = HERE.parent / "tests" / "scripts" / "steps_on_a_gpu.py"
 LIMIT_S = 525
 MACHINE = "nvidia-smi; uname -r; nproc; df /dev/shm; ulimit -n; ls /proc/self/smaps_rollup"
 STEPS = (
     "tune judge gate time_shares late_assert on_device script_on_a_full_card "
-    "shared real_oom largest_batch facts"
+    "shared real_oom special_steps largest_batch facts"
 )
+SPECIAL_STEPS = "reentrant compiled graph_owns_loss compiled_step side_stream replayed"
 REAL = {
     "job": "autotune.demo:Photos --arg length=50000 --arg side=224 --model resnet50",
     "on device": "gpu_jobs:on_device --model gpu_jobs:linear",
@@ -40,10 +43,9 @@ FAKE = {
 }
 
 
-def codes(record):
-    return (
-        ", ".join(one["code"] for one in record["findings"] if one["severity"] != "info") or "none"
-    )
+def codes(record, ignored=()):
+    found = (one["code"] for one in record["findings"] if one["severity"] != "info")
+    return ", ".join(code for code in found if code not in ignored) or "none"
 
 
 class Check:
@@ -185,6 +187,27 @@ class Check:
         is_met = status == 0 and "passed" in outcome
         self.row("Recovery from a real OOM", outcome, None if self.is_fake else is_met)
 
+    def special_steps(self):
+        """They run side by side, since nothing here is timed."""
+        kinds = SPECIAL_STEPS.split()[:1] if self.is_fake else SPECIAL_STEPS.split()
+        with ThreadPoolExecutor(2 * len(kinds)) as pool:
+            tuned, watched = pool.map(self.tune_special, kinds), pool.map(self.watch_special, kinds)
+            for kind, found, is_same in zip(kinds, tuned, watched, strict=True):
+                result = f"`profile`: {found}. Under `run`: {'the same' if is_same else 'changed'}"
+                self.row(f"A step of the kind `{kind}`", result, found == "ok, none" and is_same)
+
+    def tune_special(self, kind):
+        script = ["--", sys.executable, SPECIAL_SCRIPT, kind]
+        record = self.dltune(kind, 90, "profile", "--num-workers", 0, "--epochs", 3, *script)
+        return f"{record['status']}, {codes(record, ignored=('noisy', 'device-shared'))}"
+
+    def watch_special(self, kind):
+        """The watched run is first, so that it has to compile."""
+        watch = ["-m", "autotune", "run", "--watch-only", "-o", f"{kind}.run.json"]
+        watch += ["--on-stall", "stop", "--hang-timeout", 2, "--", sys.executable]
+        watched = self.run(f"{kind}-watched", 60, *watch, SPECIAL_SCRIPT, kind)
+        return watched[0] == 0 and watched == self.run(f"{kind}-alone", 40, SPECIAL_SCRIPT, kind)
+
     def facts(self):
         sizes = [{"batch_size": size, "pin_memory": True} for size in (32, 128)]
         options = ["--ready", "--benchmark", "--precision", "fp16", "--seconds", 1]
@@ -202,12 +225,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpu-check"))
     parser.add_argument("--fake", action="store_true")
+    parser.add_argument("steps", nargs="*", default=STEPS.split(), help=f"of: {STEPS}")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     check = Check(args.out.resolve(), args.fake)
     with (args.out / "machine.txt").open("w") as file:
         subprocess.run(MACHINE, shell=True, stdout=file, stderr=file)
-    for name in STEPS.split():
+    for name in args.steps:
         print(f"{LIMIT_S - (check.deadline - time.monotonic()):3.0f} s  {name}", file=sys.stderr)
         try:
             getattr(check, name)()

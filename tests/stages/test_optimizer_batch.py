@@ -6,10 +6,13 @@ import pytest
 from fake_runner import FakeRunner, check, context_for, tune
 from world import World
 
+from autotune.core.resources import Usage
+from autotune.core.units import GIB
 from autotune.report import wording
 from autotune.report.batch_table import batch_table
 from autotune.stages.profile import profile
-from autotune.wire.requests import RunEpoch
+from autotune.stages.search.probe import probe
+from autotune.wire.requests import RunEpoch, TimeStep
 from autotune.wire.settings import Settings
 
 LOG_NORMAL, TWO_KINDS = 0, 8
@@ -126,3 +129,16 @@ def test_the_verdict_of_check_says_how_much_was_read():
 
     assert record.coverage.share < 0.01
     assert wording.verdict(record).startswith("Check passed. Rehearsed 0.0")
+
+
+def test_an_optimizer_state_that_the_first_launch_held_is_counted_once():
+    context, stepped = context_for(World()), Usage(host_bytes=5 * GIB)
+    context = replace(context, setup=replace(context.setup, usage=stepped))
+    asked = context.runner.requests
+    context.runner.read_usage = lambda: (
+        stepped if any(isinstance(one, TimeStep) for one in asked) else Usage(host_bytes=GIB)
+    )
+
+    model = probe(context).model
+
+    assert 5 * GIB <= model.host_bytes(Settings(32)) < 5.5 * GIB
