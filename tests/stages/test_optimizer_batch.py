@@ -133,7 +133,7 @@ def test_the_verdict_of_check_says_how_much_was_read():
 
 def test_an_optimizer_state_that_the_first_launch_held_is_counted_once():
     context, stepped = context_for(World()), Usage(host_bytes=5 * GIB)
-    context = replace(context, setup=replace(context.setup, usage=stepped))
+    context = replace(context, setup=replace(context.runner.start(), usage=stepped))
     asked = context.runner.requests
     context.runner.read_usage = lambda: (
         stepped if any(isinstance(one, TimeStep) for one in asked) else Usage(host_bytes=GIB)
@@ -142,3 +142,19 @@ def test_an_optimizer_state_that_the_first_launch_held_is_counted_once():
     model = probe(context).model
 
     assert 5 * GIB <= model.host_bytes(Settings(32)) < 5.5 * GIB
+
+
+def test_a_smaller_batch_is_never_predicted_to_need_more_than_a_larger_one():
+    context = context_for(World(), batch_size="1..8").started()
+    asked = context.runner.requests
+
+    def usage():  # the first step's peak holds what is set up only once
+        sizes = [one.batch_size for one in asked if isinstance(one, TimeStep)]
+        return Usage(host_bytes=(3 if len(set(sizes)) == 1 else 2 if sizes else 1) * GIB)
+
+    context.runner.read_usage = usage
+
+    model = probe(context).model
+
+    needs = [model.host_bytes(Settings(size)) for size in (1, 2, 4, 8)]
+    assert needs == sorted(needs)

@@ -113,9 +113,14 @@ class StepTimer:
         return needed <= host.allowed_bytes
 
     def bytes_beyond_setup(self) -> tuple[tuple[int, int], ...]:
-        """A script's first launch had stepped, and held its optimizer's state, when it was read."""
-        counted = max(0, self._setup.usage.host_bytes - self._resting_bytes)
-        return tuple((size, max(0, own - counted)) for size, own in sorted(self.host_bytes.items()))
+        """Return what a step adds at each size. A smaller batch needs no more than a larger one."""
+        # A script's first launch had stepped, and held its optimizer's state, when it was read.
+        counted_bytes = max(0, self._setup.usage.host_bytes - self._resting_bytes)
+        added = []
+        for size in sorted(self.host_bytes):
+            peak_bytes = min(peak for other, peak in self.host_bytes.items() if other >= size)
+            added.append((size, max(0, peak_bytes - counted_bytes)))
+        return tuple(added)
 
     def rows(self) -> tuple[BatchSizeRow, ...]:
         ladder, setup, rows = self.ladder, self._setup, []
