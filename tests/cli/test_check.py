@@ -52,6 +52,25 @@ class Jittery(Healthy):
         self.reads += 1
         time.sleep(1 if self.reads % 200 == 0 else 0.001)
         return super().__getitem__(index % 512)
+
+class EveryTenthIsBad(Healthy):
+    size = 200_000
+
+    def __getitem__(self, index):
+        if index % 10 == 7:
+            raise OSError(f"row {index} is truncated")
+        return torch.tensor([index])
+
+class LastShardIsMissing(torch.utils.data.IterableDataset):
+    def __len__(self):
+        return 1000 * 1000
+
+    def __iter__(self):
+        for shard in range(999):
+            for row in range(1000):
+                time.sleep(0.002)
+                yield torch.tensor([shard, row])
+        raise FileNotFoundError("shard-999.tar")
 """
 
 
@@ -157,6 +176,28 @@ def test_a_large_dataset_is_covered_in_part_and_says_so(tmp_path):
     assert covered["share"] == pytest.approx(covered["samples_read"] / 10_000_000, abs=1e-6)
     assert 0 < covered["share"] < 0.1 and covered["epoch_starts"] >= 3
     assert "of 10,000,000" in result.stderr
+
+
+@pytest.mark.faults(weight=6)
+def test_the_record_of_20_000_bad_samples_names_them_all_and_opens(folder):
+    write_config(folder, "reported:EveryTenthIsBad", batch_size=256, num_workers=0)
+
+    result = dltune(folder, "check", "--full", "--json")
+
+    assert {finding["index"] for finding in result.errors} == set(range(7, 200_000, 10))
+    (folder / "record.json").write_text(result.stdout)
+    assert in_process(folder, "report", "record.json", "-o", "report.html").status == 0
+
+
+@pytest.mark.faults(weight=2)
+def test_the_verdict_on_a_stream_gives_the_tiny_share_that_was_read(folder):
+    write_config(folder, "reported:LastShardIsMissing", num_workers=0)
+
+    result = dltune(folder, "check", "--json", verbose=False)
+
+    share = result.record["coverage"]["share"]
+    assert 0 < share < 0.05
+    assert f"Check passed. Rehearsed {100 * share:.2g}% of the samples" in result.stderr
 
 
 @pytest.mark.parametrize(("recorded", "codes"), [slow_row(1e7, ["slowdown"]), faults_row(1.0, [])])
