@@ -6,6 +6,7 @@ import codecs
 import math
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -38,8 +39,9 @@ _MERGE = -1  # in a path, where it is neither a key nor a place in a list
 class _YamlLoader(yaml.CSafeLoader):
     """libyaml's parser, which allows tabs that do not indent. Scalars are left to ``typed``."""
 
-    def resolve(self, kind: type, value: str, implicit: tuple[bool, bool]) -> str:
-        tag: str = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        own_resolve: Callable[..., str] = super().resolve
+        tag = own_resolve(kind, value, implicit)
         return _UNTAGGED if kind is yaml.ScalarNode and implicit[0] and value != "<<" else tag
 
 

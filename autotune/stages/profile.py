@@ -361,7 +361,7 @@ class _Profile:
                 "Trials read unread samples, so epochs that fit the cache will be faster."
             )
         if pick and found and race and rehearsal and self._adviser:
-            own_rate = self._verdict and self._verdict.rate
+            own_rate = self._verdict.rate if self._verdict else None
             findings += [*rehearsal.findings, *choice.warnings_on(race, pick, own_rate)]
             notes += choice.notes_on(race, pick, context.setup)
             fields |= choice.record_fields(race, pick, context.setup.workload, found.batch_bound)
