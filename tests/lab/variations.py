@@ -370,3 +370,24 @@ class SlowToFeed(Healthy):
     def __getitem__(self, index):
         time.sleep(self.read_s)
         return self.inner[index]
+
+
+class SlowByName(Dataset):
+    def __getitem__(self, name):
+        time.sleep(0.01)
+        return sample(int(name.removeprefix("clip-")))
+
+
+class ByNameFromOneFile(SlowByName):
+    def __init__(self):
+        self.file = open(__file__, "rb")  # noqa: SIM115, PTH123
+
+    def __getitem__(self, name):
+        self.file.seek(0)
+        return super().__getitem__(name)
+
+
+def loader_by_name(shares_a_file=False):
+    dataset = ByNameFromOneFile() if shares_a_file else SlowByName()
+    names = [f"clip-{number}" for number in range(512)]
+    return torch.utils.data.DataLoader(dataset, batch_size=8, sampler=names)

@@ -6,7 +6,7 @@ import shutil
 import sys
 
 import pytest
-from running import ROOT, dltune, source_at
+from running import ROOT, dltune, faults_row, slow_row, source_at
 from test_script_epochs import Row, alarms, prepare
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
@@ -172,3 +172,14 @@ def test_a_resumed_stream_keeps_its_workers(scripts, tuned):
     workers = json.loads((scripts / "dltune.json").read_text())["dataloader"]["num_workers"]
     assert (workers == 0) == (tuned == "as it resumes")
     assert "trained twice: 0 never trained: 0" in result.stdout, result
+
+
+@pytest.mark.parametrize("shares_a_file", [slow_row(False), faults_row(True, weight=2)])
+def test_samples_with_names_for_indices_are_compared_too(tmp_path, shares_a_file):
+    target = ("variations:loader_by_name", "--arg", f"shares_a_file={shares_a_file}")
+
+    result = dltune(tmp_path, "profile", *target, "--num-workers", "0..4", "--epochs", 3, "--json")
+
+    assert result.status == 0, result
+    assert (result.record["dataloader"]["num_workers"] <= 1) == shares_a_file, result
+    assert shares_a_file or result.record["coverage"]["samples_compared"] > 0

@@ -7,6 +7,7 @@ from dataclasses import replace
 from autotune.core.answers import TrialFailed
 from autotune.core.finding import errors_in
 from autotune.core.sameness import Doubt, Keep
+from autotune.findings.state_changes import differ
 from autotune.stages.context import Context
 from autotune.stages.rehearsal.data import GROWING_EPOCH, DataCheck, StreamCheck
 from autotune.stages.rehearsal.epochs import Result, Results, Skipped, causes_in
@@ -62,11 +63,25 @@ class SamenessCheck:
         except TrialFailed as failed:
             reason = failed.cause.finding().message
             yield Skipped(f"comparing data: reading without workers failed. {reason}")
-        if not self.data.samples_compared and self._context.setup.workload.can_replay:
-            yield Skipped("comparing data: no sample was read both with and without workers")
-            yield Doubt(Keep.READER_COUNT, "no sample could be compared with and without workers")
+        is_indexed = self._context.setup.workload.can_replay
+        if is_indexed and self._settings.num_workers and not self.data.samples_compared:
+            yield from self._by_keys()
         if not (whole and whole.is_done):
             yield from of_shares
+
+    def _by_keys(self) -> Results:
+        """Where a sampler gives names or lists and not indices, new workers read the same ones."""
+        roles = [WorkerRole(), WorkerRole(), WorkerRole(num_workers=0)]
+        first, again, in_trainer = self._workers.read(roles)
+        if not (first and again and in_trainer and first.samples):
+            yield Skipped("comparing data: no sample was read both with and without workers")
+            yield Doubt(Keep.READER_COUNT, "no sample could be compared with and without workers")
+            return
+        self.data.samples_compared = min(len(one.samples) for one in (first, again, in_trainer))
+        if first.code.holds_open_file:
+            yield Doubt(Keep.READER_COUNT, "the dataset holds an open file, which workers share")
+        if differ(first, again, in_trainer):
+            yield Doubt(Keep.READER_KIND, "its samples differ with and without workers")
 
     def _in_new_workers(self, is_short: bool) -> Generator[Result, None, list[Result]]:
         """Yield what workers change in the dataset, and return whether they share out a stream."""
