@@ -1,6 +1,6 @@
 """Files that earlier releases wrote open whole, and the commands take them.
 
-In tests/samples/, commit 7e102e7 wrote version-1.*, and the others are named for their commit.
+In tests/samples/, commit 7e102e7 wrote version-1.*. The others are named for their commit or keys.
 """
 
 import json
