@@ -162,7 +162,10 @@ def profiled(monkeypatch, tmp_path):
 
 @pytest.mark.slow
 def test_on_a_gpu_every_kind_of_work_is_counted(profiled):
-    found = profiled({"target": "fake_gpu:Data", "model": "fake_gpu:Model"}, {"pin_memory": True})
+    """Reads and collation outlast the profiler's interval, or it would see them only by luck."""
+    job = {"target": "fake_gpu:Data", "args": {"read_ms": 5}, "model": "fake_gpu:Model"}
+
+    found = profiled(job | {"collate": "fake_gpu:slow_collate"}, {"pin_memory": True})
 
     assert {place.work for place in found.places if place.wall_s > 0} == set(Work)
 

@@ -234,6 +234,11 @@ class Model(torch.nn.Module):
         return outputs
 
 
+def slow_collate(samples):
+    time.sleep(0.01)
+    return torch.utils.data.default_collate(samples)
+
+
 class Data(Dataset):
     def __init__(self, length=50_000, read_ms=0.0, bad=None, on_device=False):
         self.length, self.read_ms, self.bad, self.on_device = length, read_ms, bad, on_device
