@@ -74,8 +74,7 @@ def survey_further(context: Context, model: CostModel, longest: Longest) -> Long
 
 
 def _whole_read_s(context: Context, model: CostModel) -> float:
-    readers = max(1, _fastest_reader(context, model).num_workers)
-    sample_s = max(model.samples.wall_s / readers, model.samples.cpu_s / model.cpus)
+    sample_s = model.read_s_per_sample(_fastest_reader(context, model).num_workers)
     return (context.setup.workload.length or math.inf) * sample_s
 
 

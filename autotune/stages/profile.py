@@ -202,10 +202,8 @@ class _Profile:
             raise _Unproven(evidence.no_worst_batch_note(setup, pick, budget_s))
 
     def _whole_read_s(self, race: Race, pick: Settings) -> float | None:
-        model, samples = race.space.model, race.epoch_samples(pick)
-        sample_s = max(
-            model.samples.wall_s / max(1, pick.num_workers), model.samples.cpu_s / model.cpus
-        )
+        samples = race.epoch_samples(pick)
+        sample_s = race.space.model.read_s_per_sample(pick.num_workers)
         return samples and samples * sample_s + self._expected_s(race, pick)
 
     def _try(self, race: Race, pick: Settings) -> tuple[RehearsalResult, list[Cause]]:

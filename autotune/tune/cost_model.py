@@ -109,6 +109,10 @@ class CostModel:
         nearest = min(self.steps, key=lambda step: abs(step.batch_size - size), default=None)
         return nearest.host_share if nearest else 1.0
 
+    def read_s_per_sample(self, workers: int) -> float:
+        """Return the time that a sample takes when these workers read, and nothing steps."""
+        return max(self.samples.wall_s / max(1, workers), self.samples.cpu_s / self.cpus)
+
     def step_s(self, settings: Settings) -> float:
         points = [(step.batch_size, step.step_s) for step in self.steps]
         return interpolate(points, self.batch_samples(settings))
