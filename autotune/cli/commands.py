@@ -82,8 +82,7 @@ def profile(
     with ProgressDisplay(console(stderr=True), stages, verbose) as progress:
         record, wrote = api.run_profile(config, job, output, resume, force, progress)
     outputs = Outputs.named(output)
-    written = [outputs.config, outputs.record] if record.status == "ok" else [outputs.failed_record]
-    _finish(record, as_json, outputs.config, written if wrote else [], verbose)
+    _finish(record, as_json, outputs.config, outputs.written(record) if wrote else [], verbose)
 
 
 @app.command(cls=Subcommand)

@@ -60,6 +60,7 @@ _JOB_OPTIONS = dict(
         _option("--hang-timeout", "TIME", _RUN, "Report a hang after this long without progress."),
         _option("--loader", "FILE:LINE", _SCRIPT, "Which of several training loaders to tune."),
         _switch("whole-run", _SCRIPT, "Also rehearse the script's validation and checkpoints."),
+        _switch("relaunch", _SCRIPT, "Only watch the script, and launch it for each setting."),
         _option("--allow-write", "PATH", _GUARDS, "Let trials change this. Repeatable.", list[str]),
         _switch("write-guard", _GUARDS, "Keep trials from changing your files."),
         _option(

@@ -38,7 +38,7 @@ class Assumed(Sparse):
     # Loading.
     transform: Literal["crop", "resize", "to-tensor"] | None = None
     transform_size: _Count | None = None
-    collate: Literal["images", "detections", "tokens"] | None = None
+    collate: Literal["images", "arrays", "detections", "tokens"] | None = None
     pad_token_id: int | None = None
     # The step.
     task: Task | None = None

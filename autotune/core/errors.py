@@ -56,6 +56,8 @@ _NATIVE_ABORT = re.compile(r"(?m)^(?:terminate called|  what\(\)|ERROR: Unexpect
 class UsageError(Exception):
     """dltune could not run: a bad option, target, file or device."""
 
+    may_be_ours = False  # a script that is only watched might not meet it
+
     def __init__(
         self, message: str, remedy: str, user_traceback: str = "", location: str | None = None
     ) -> None:
@@ -68,7 +70,14 @@ class UsageError(Exception):
 
     def as_reply(self) -> Refused:
         is_held_back = isinstance(self, GuardRefused)
-        return Refused(self.message, self.remedy, self.user_traceback, is_held_back, self.location)
+        told = self.message, self.remedy, self.user_traceback
+        return Refused(*told, is_held_back, self.location, self.may_be_ours)
+
+
+class LoopNotHeld(UsageError):
+    """Trials cannot run inside this script's loop. It may do well if it is only watched."""
+
+    may_be_ours = True
 
 
 class GuardRefused(UsageError):

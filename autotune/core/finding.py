@@ -17,7 +17,7 @@ from autotune.wire.frames import Frame, Raised
 from autotune.wire.heartbeat import ProcessState
 from autotune.wire.network import Attempt
 from autotune.wire.replies import BadSample, NonFinite, RankError
-from autotune.wire.script_epochs import LoaderUse
+from autotune.wire.script_epochs import LoaderUse, RunScript
 from autotune.wire.settings import Settings
 
 Stuck = Literal[
@@ -165,6 +165,16 @@ class LongestBatch:
 
 
 @dataclass(frozen=True)
+class Reach:
+    """How far a script had come when it failed."""
+
+    steps: int
+    epoch: int  # 0 if that is not known
+    settings: Settings | None = None  # of the training loader, unless it had the script's own
+    plan: RunScript | None = None  # if it was running its own epochs
+
+
+@dataclass(frozen=True)
 class Cause:
     code: Code
     what: str  # what was seen, as a sentence
@@ -184,6 +194,7 @@ class Cause:
     is_held_by_readers: bool = False  # so that it is the sum of a like amount in each
     held_host: str | None = None  # to which the network guard held something back
     other_loader: LoaderUse | None = field(default=None, hash=False)  # if not in the tuned one
+    reach: Reach | None = field(default=None, compare=False)  # of a script
     # What later stages have learnt about it.
     file: str | None = None  # of the sample
     longest_batch: LongestBatch | None = None

@@ -28,7 +28,7 @@ _FOR_TARGETS_ONLY = (
 )
 # Keys that hold free text, and so may hold a secret. Only trials need them.
 TEXT_KEYS = (*_CODE, "command", "device", "allow_write", "allow_network", "rdzv_endpoint")
-_FOR_SCRIPTS_ONLY = ("whole_run",)  # `loader` tells `run` where a TARGET's settings go
+_FOR_SCRIPTS_ONLY = ("whole_run", "relaunch")  # `loader` also says where a TARGET's settings go
 _FOR_ONE_LAUNCH, _ALWAYS_STORED = ("node_rank", "rdzv_endpoint"), {"precision", "optimizer"}
 _LIVE = "<live "
 _ALIASES = {"float32": "fp32", "32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
@@ -155,6 +155,7 @@ class Job(WithVariables):
     write_guard: bool = True
     allow_network: Hosts = Field(default_factory=list)
     whole_run: bool | None = None
+    relaunch: bool = False
     nproc_per_node: Positive | None = None
     nnodes: Positive = 1
     node_rank: Whole | None = None

@@ -37,6 +37,7 @@ class Measured(Sparse):
     ceiling_samples_per_s: float | None = None
     data_wait_share: float | None = None
     baseline_data_wait_share: float | None = None
+    step_s: float | None = None  # between two backward passes, of a script without a loader
     epoch_s: float | None = None  # of a script, with its validation
     baseline_epoch_s: float | None = None
     epoch_is_predicted: bool | None = None  # with its shares, from a rehearsal's few batches
@@ -292,6 +293,12 @@ class Record(Model):
     @property
     def exit_code(self) -> int:
         return _EXIT_CODES[self.status]
+
+    @property
+    def has_nothing_to_tune(self) -> bool:
+        """Whether `profile` has found a script that no DataLoader feeds."""
+        is_answer = self.command == "profile" and self.status == "ok"
+        return bool(is_answer and self.job.command and not self.dataloader)
 
     @property
     def tuned_env(self) -> dict[str, str]:

@@ -30,14 +30,23 @@ _TEXT_BLOCKS = {"env", "command", "allow_write", "allow_network"}
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _YAML_WORDS = {"yes": True, "on": True, "no": False, "off": False, "~": None, "": None}
 _LAYOUT = re.compile(r"^[ \xa0]*([\w-]+:[ \xa0]+)?", re.MULTILINE)
+_INDENT_WITH_TAB = re.compile(r" *\t[ \t]*[^\s#\0]")
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _DATA_TAGS = {"str", "int", "float", "bool", "null", "timestamp", "value", "merge", "seq", "map"}
 _ENV_TAG, _UNTAGGED = "!env", "untagged"
 _MERGE = -1  # in a path, where it is neither a key nor a place in a list
 
 
-class _YamlLoader(yaml.CSafeLoader):
-    """libyaml's parser, which allows tabs that do not indent. Scalars are left to ``typed``."""
+class _YamlLoader(yaml.SafeLoader):
+    """The parser that every build of PyYAML has. Scalars are left to ``typed``."""
+
+    def peek(self, index: int = 0) -> str:
+        """YAML allows a tab that does not indent, and this parser would refuse it."""
+        place = self.pointer + index
+        if (found := str(self.buffer[place])) != "\t":
+            return found
+        line_start = self.buffer.rfind("\n", 0, place) + 1
+        return found if _INDENT_WITH_TAB.match(self.buffer, line_start) else " "
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         own_resolve: Callable[..., str] = super().resolve

@@ -41,6 +41,10 @@ _COMMIT_LIMIT = (
     "file hold (error 1455), even with RAM free. Each worker commits its own copy of torch."
 )
 _COMMIT_LIMIT_ADVICE = "Use fewer workers or a lower prefetch_factor, or enlarge the paging file."
+_OWN_GUARDS = (
+    "Under the write guard, no node or task sees what another has written. If one makes this for "
+    "the others, create it beforehand, or pass --allow-write for its folder."
+)
 _OPTIMIZER = re.compile(r"[/\\]optim[/\\]")
 _WINDOWS_ERRORS = {
     0xC0000005: "an access violation",
@@ -65,6 +69,8 @@ def diagnose(answer: Answer[Any], when: Circumstances) -> Cause:
         cause = cause.but(advice=_COMMIT_LIMIT_ADVICE).with_remark(_COMMIT_LIMIT)
     if cause.code in ("host-memory", "shared-memory") and when.settings:
         cause = _naming_what_held_it(cause, answer.memory_notes, when.settings, when.setup)
+    if when.setup.job.nnodes > 1 and when.setup.job.write_guard and "FileNotFoundError" in told:
+        cause = cause.with_remark(_OWN_GUARDS)
     if isinstance(symptom, RankError) and symptom.long_sample:
         cause = cause.but(advice=_LONG_SAMPLE_ADVICE, index=symptom.long_sample.index)
     if getattr(getattr(symptom, "process", symptom), "is_restarting", False):

@@ -23,10 +23,8 @@ from autotune.wire.frames import is_users_file, running_frames
 from autotune.wire.settings import Handle, Settings
 
 
-def script_handles(driver: Driver, location: str, parsed: argparse.Parsed) -> list[Handle]:
+def script_handles(options: Options, location: str, parsed: argparse.Parsed) -> list[Handle]:
     """Call this from the training loop: a framework's trainer and config are on its stack."""
-    accumulation = driver.script and driver.script.accumulation
-    options = Options(driver.loader.own_settings(), driver.ranks.size, accumulation or 1)
     running = [value for frame in running_frames() for value in frame.f_locals.values()]
     sources = (
         argparse.handles(parsed, options),

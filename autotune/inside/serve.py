@@ -1,9 +1,7 @@
 """Serving the supervisor's requests, in place of the training loader's iterator."""
 
 import contextlib
-import multiprocessing
 import os
-import platform
 import sys
 import zlib
 from collections.abc import Iterator, Sequence
@@ -12,10 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from autotune.core.errors import UsageError, exhausted_resource, is_recoverable_oom
-from autotune.frameworks import webdataset
 from autotune.inside.checks import reference
 from autotune.inside.checks.length_columns import look_up_lengths
 from autotune.inside.checks.new_workers import read_in_new_workers
@@ -30,13 +25,13 @@ from autotune.inside.driver.ranks import UnevenStreams
 from autotune.inside.driver.timing import measure
 from autotune.inside.driver.worst_batch import is_cut_by_collate, step_on_longest
 from autotune.inside.hooks.sample_files import listed_file
-from autotune.inside.hooks.walk import state_of
 from autotune.inside.hooks.workers import deaths
+from autotune.inside.loader import workload
 from autotune.inside.loader.direct_reads import count_shards, pose_as_only_worker
 from autotune.inside.loader.samplers import repeats_despite_set_epoch
 from autotune.wire import requests
 from autotune.wire.delivery import ReadInNewWorkers, TrySetEpoch, WorkerRead
-from autotune.wire.frames import definition_of, describe, is_users_file
+from autotune.wire.frames import describe, is_users_file
 from autotune.wire.heartbeat import Phase
 from autotune.wire.loading import ProfileLoading
 from autotune.wire.replies import RankError, Workload
@@ -163,61 +158,29 @@ def failure(driver: Driver, error: BaseException) -> object:
     )
 
 
-def _forced_persistence(driver: Driver) -> bool | None:
-    script = driver.script
-    if script.never_ends if script else driver.loader.never_ends:
-        return True
-    return False if script and script.makes_own_iterators else None
-
-
-def _resumes_by(driver: Driver) -> str | None:
-    """Return how the job goes on from a position that depends on the number of workers."""
-    loader, script = driver.loader, driver.script
-    if script and script.has_saved_state:
-        return "the loader has a saved state"
-    if loader.can_replay:
-        return None
-    if script and script.skipped_batches:
-        return "it skips the batches that it has trained on"
-    position = state_of(is_thorough=False, dataset=loader.dataset).saved_position()
-    return position and f"`{position}`"
-
-
 def _workload(driver: Driver, has_step: bool) -> Workload:
-    loader, device = driver.loader, driver.device.info()
-    own, own_init = loader.own_settings(), loader.template.worker_init_fn
-    persists = _forced_persistence(driver)
+    loader, device, script = driver.loader, driver.device.info(), driver.script
+    persists = script.forced_persistence if script else loader.never_ends or None
+    own = loader.own_settings()
     own = own if persists is None else own.but(persistent_workers=persists)
-    start_method = multiprocessing.get_start_method(allow_none=True)
-    return Workload(
-        device=device,
-        ranks=driver.ranks.size,
-        script=driver.script,
+    own = own.but(pin_memory=own.pin_memory and device.can_pin)
+    return replace(
+        workload.of_process(device),
+        **workload.of_loader(loader.template, script),
         length=loader.length,
         batches=loader.own_batches,
         population=loader.population,
         has_length=loader.can_replay and bool(loader.length or loader.own_batches),
-        can_replay=loader.can_replay,
-        splits_itself=loader.splits_itself,
         shuffles=loader.can_replay and not loader.is_own,
         has_step=has_step,
-        has_set_epoch=hasattr(loader.dataset, "set_epoch"),
-        resumes_by=_resumes_by(driver),
-        resamples=webdataset.resamples(loader.dataset),
-        worker_init_location=definition_of(own_init) if own_init else None,
-        samples_per_worker=webdataset.samples_per_worker(loader.dataset),
         can_change_batch_size=loader.forms_batches or bool(loader.stated_batch_size),
         forms_batches=loader.forms_batches,
-        own_settings=own.but(pin_memory=own.pin_memory and device.can_pin)
-        if loader.is_own
-        else None,
+        own_settings=own if loader.is_own else None,
         lists_files=loader.can_replay and bool(listed_file(loader.dataset, 0)),
         forced_persistence=persists,
         code_digest=_code_digest(),
         bypassed_class=loader.bypassed_class,
         sampler_bytes=loader.sampler_bytes,
-        default_start_method=start_method or multiprocessing.get_all_start_methods()[0],
-        versions={"python": platform.python_version(), "torch": str(torch.__version__)},
     )
 
 

@@ -29,6 +29,7 @@ from autotune.wire.replies import RankError, ScriptEnded, ScriptFacts, Workload
 from autotune.wire.settings import Settings
 
 _ENDLESS_EPOCH = "autotune.inside.script.endless_epoch"
+_FIRST_STEPS = "autotune.inside.script.first_steps"
 _OWN_EPOCHS = "autotune.inside.script.own_epochs.policy"
 _TIMED_EPOCHS = "autotune.inside.script.own_epochs.short_epochs"
 _STATUS_WAIT_S = _LOOK_INTERVAL_S = 1.0
@@ -71,7 +72,7 @@ class ScriptLauncher:
         scratch = self.tree.scratch
         launch = Launch(self.job.given(), scratch, (), serial, self.briefing)
         (scratch / "launch").write_bytes(pickle.dumps(launch))
-        driver = _ENDLESS_EPOCH
+        driver = _FIRST_STEPS if self.briefing.only_watches else _ENDLESS_EPOCH
         if plan := self.briefing.whole_run:
             driver = _TIMED_EPOCHS if plan.is_timed else _OWN_EPOCHS
         env = {
@@ -85,7 +86,9 @@ class ScriptLauncher:
     def require_starting(self, timeouts: Timeouts) -> None:
         """Watch the script until it first uses a loader."""
         if (status := self.tree.exit_status()) is not None:
-            raise self._stopped(steps=0, failed=status != 0)
+            error = self._stopped(steps=0, failed=status != 0)
+            error.may_be_ours = bool(self.briefing.facts)  # len(loader) has been changed
+            raise error
         now = self._clock()
         if now < self._next_look_at:
             return
@@ -103,9 +106,13 @@ class ScriptLauncher:
     def require_no_misuse(self, message: RankError | ScriptEnded) -> None:
         """Raise a UsageError if the user's command is at fault, and not a trial's settings."""
         if isinstance(message, ScriptEnded):
-            raise self._stopped(message.steps, failed=False, facts=message.facts)
+            error = self._stopped(message.steps, failed=False, facts=message.facts)
+            error.may_be_ours = bool(message.steps)
+            raise error
         if message.phase is Phase.STARTING and not exhausted_resource(message.raised.text):
-            raise self._stopped(steps=0, failed=True)
+            error = self._stopped(steps=0, failed=True)
+            error.may_be_ours = True
+            raise error
 
     def _stopped(self, steps: int, failed: bool, facts: ScriptFacts | None = None) -> UsageError:
         """Return the error that says why the script ended early."""
@@ -116,9 +123,8 @@ class ScriptLauncher:
             return ScriptFailed(message, "Fix the error shown above.", output)
         if not steps:
             return ScriptStopped(
-                "The script ended with no training loader: no DataLoader's batch was followed "
-                "by backward().",
-                "Check that this command trains, and reads through a torch DataLoader.",
+                "The script ended with no training step: it never called backward().",
+                "Check that this command trains.",
                 output,
             )
         return ScriptStopped(

@@ -1,5 +1,6 @@
 """The real Runner: it sends each request to a suitable process, and starts as few as it can."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,7 @@ from autotune.core import placeholders
 from autotune.core.answers import Answer, Setup, TrialFailed
 from autotune.core.commands import BatchFlags
 from autotune.core.errors import GuardRefused, OutOfTime, UsageError
-from autotune.core.finding import Cause, Origin
+from autotune.core.finding import Cause, Origin, Reach
 from autotune.core.job import Job
 from autotune.core.record import Record, refusal_record
 from autotune.core.resources import Host, Usage
@@ -41,6 +42,11 @@ from autotune.wire.settings import Settings
 _QUIET_S = 0.2
 _RELAUNCHES = 4  # of a script that ends sooner than it did before
 _FEWEST_STEPS = 3  # from which a script's step can be timed
+_LONG_START_S = 120.0
+_LONG_START = (
+    "The script has run for 2 minutes, and has not yet trained on a loader. "
+    "That time counts only against a --budget that you give."
+)
 _NATIVE_TRAFFIC = "what native code and other programs send: this system cannot hold it back"
 
 
@@ -74,6 +80,8 @@ class ProcessRunner:
         self._is_live = self._is_used = self._has_read = self._poses_as_worker = False
         self._stepped_size: int | None = None
         self._batch_flags: BatchFlags | None = None
+        self._tell: Callable[[str], None] = lambda _: None
+        self._long_start_at = time.monotonic() + _LONG_START_S
 
     def _with_typed_env(self, settings: Settings) -> Settings:
         return settings.with_env({**dict(settings.env), **self._typed_env})
@@ -82,6 +90,7 @@ class ProcessRunner:
         self, work: Callable[[], Record], tell: Callable[[str], None] = lambda _: None
     ) -> Record:
         """Do the work, leave no process behind, and tell any other nodes the result."""
+        self._tell = tell
         record = Record(status="inconclusive", notes=["Node 0 was stopped."])
         try:
             if isinstance(self._node, Cluster):
@@ -138,10 +147,22 @@ class ProcessRunner:
     def start(self) -> Setup:
         if not self._setup:
             self._until_it_lasts(partial(self._launch, self._first))
+            if self._job.relaunch:
+                self.stop()
         assert self._setup is not None
         return self._setup
 
+    def only_watch(self) -> None:
+        if self._job.relaunch:
+            return
+        self.stop()
+        self._job = self._job.with_options({"relaunch": True})
+        self._setup = self._facts = self._batch_flags = None
+        self._knobs_in_command = placeholders.knobs(self._job.command)
+
     def restart(self, settings: Settings) -> None:
+        if self._job.relaunch:  # each request has a launch of its own
+            return
         settings, passed = self._with_typed_env(settings), self._knobs_in_command
         if self._is_used or any(getattr(settings, k) != getattr(self._launched, k) for k in passed):
             self.stop()
@@ -220,7 +241,8 @@ class ProcessRunner:
 
     def _run_script(self, request: RunScript) -> Answer[Any]:
         self.stop()
-        briefing = Briefing(self._facts, request)
+        only_watches = self._job.relaunch or bool(request.until)
+        briefing = Briefing(self._facts, request, only_watches=only_watches)
         try:
             return self._ask(partial(self._start_sized, request.settings, briefing), request)
         except ScriptStopped as stopped:
@@ -230,7 +252,7 @@ class ProcessRunner:
             )
             if isinstance(stopped, ScriptFailed):
                 cause = cause.but(symptom=RankError(0, Raised(output, ()), Phase.STARTING))
-            raise TrialFailed(cause) from None
+            raise TrialFailed(cause.but(reach=Reach(0, 0, request.settings, request))) from None
         finally:
             self.stop()
 
@@ -301,8 +323,10 @@ class ProcessRunner:
         if not self._setup:
             self._adopt(answer.reply)
             usage, start_s = answer.readings[0].usage, time.monotonic() - started
-            others = max(self._idle.utilization(one.device.uuid or "") for one in answer.replies)
-            self._setup = Setup(self._job, self.host, tuple(answer.replies), usage, start_s, others)
+            workloads = tuple(filter(None, answer.replies))  # of a watched script, not every rank's
+            others = max(self._idle.utilization(one.device.uuid or "") for one in workloads)
+            usage = usage.highest(answer.peak) if answer.reply.steps_alone else usage
+            self._setup = Setup(self._job, self.host, workloads, usage, start_s, others)
 
     def _start_sized(self, settings: Settings, briefing: Briefing) -> Answer[Workload]:
         """Start the job, with the accumulation that goes with this batch size, if it is passed."""
@@ -320,7 +344,8 @@ class ProcessRunner:
 
     def _briefing(self) -> Briefing:
         assumed = self._job.assumed.model_dump() if self._job.assumed else None
-        return Briefing(self._facts, None, assumed, self._live_objects, self._sought)
+        objects, only_watches = self._live_objects, self._job.relaunch
+        return Briefing(self._facts, None, assumed, objects, self._sought, only_watches)
 
     def _adopt(self, workload: Workload) -> None:
         """Take in what the first launch has shown: the GPU, and a script's number of ranks."""
@@ -356,6 +381,9 @@ class ProcessRunner:
         when = Circumstances(self._setup or Setup(self._job, self.host), settings, epoch)
         when = when.in_script_epochs(answer) if isinstance(request, RunScript) else when
         cause = self._unequal_steps(answer) or diagnose(answer, when)
+        if self._job.command:
+            plan = request if isinstance(request, RunScript) else None
+            cause = cause.but(reach=Reach(answer.steps, when.epoch or 0, settings, plan))
         failed = TrialFailed(cause, not self._is_used, answer)
         self._is_used = True
         if not (isinstance(answer.symptom, RankError) and answer.symptom.recovered):
@@ -387,6 +415,9 @@ class ProcessRunner:
             held, patience_s = self._node.network.held_in_this_launch(), self._job.hang_timeout
             if refusal := blame.refusal_behind_endless_start(held, patience_s):
                 raise refusal
+        if self._job.command and not self._setup and time.monotonic() > self._long_start_at:
+            self._long_start_at = math.inf
+            self._tell(_LONG_START)
         self._idle.poll()
         if self._gpu:
             self._gpu.poll()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.core.answers import Answer, RequestCutShort
-from autotune.core.errors import TMPDIR_REMEDY, OutOfTime, UsageError, require_space
+from autotune.core.errors import TMPDIR_REMEDY, LoopNotHeld, OutOfTime, UsageError, require_space
 from autotune.core.finding import Death, OverMemory, Stall, Symptom
 from autotune.core.resources import Reading
 from autotune.launch.guard.leftovers import Ending
@@ -181,7 +181,8 @@ class Session:
             trainer = monitor.trainer(rank)
             return monitor.death(trainer, self._launcher.rank_status(trainer.pid))
         if isinstance(message, Refused):
-            raise UsageError(message.message, message.remedy, message.user_traceback)
+            error = LoopNotHeld if message.may_be_ours else UsageError
+            raise error(message.message, message.remedy, message.user_traceback)
         if not isinstance(message, RankError | ScriptEnded):
             return message
         if isinstance(message, RankError) and is_bystander(message) and len(self._connections) > 1:

@@ -1,5 +1,6 @@
 """What this machine, container or job allows."""
 
+import math
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -96,20 +97,23 @@ def read_host(
     cgroups: Cgroups = Cgroups(),
     environ: Mapping[str, str] = os.environ,
 ) -> Host:
-    affinity = len(system.usable_cpus())
+    """Where srun has started several tasks on this node, each gets an equal share."""
+    affinity, tasks = len(system.usable_cpus()), tasks_on_node(environ)
     slurm_cpus = _whole(environ, "SLURM_CPUS_PER_TASK")
-    cpus = min(affinity, slurm_cpus or affinity, *cgroups.cpu_quotas())
+    of_node = _whole(environ, "SLURM_CPUS_ON_NODE") or affinity
+    own_share = max(1.0, of_node / tasks) if tasks > 1 else affinity
+    cpus = min(affinity, slurm_cpus or own_share, *cgroups.cpu_quotas())
     limits = [system.host_memory(), *cgroups.memory()]
-    if slurm_bytes := _slurm_memory_bytes(environ, slurm_cpus):
+    if slurm_bytes := _slurm_memory_bytes(environ, slurm_cpus and slurm_cpus * tasks):
         limits.append((slurm_bytes, slurm_bytes))
-    usable_bytes = min(free for _, free in limits)
+    usable_bytes = min(free for _, free in limits) // tasks
     shm = shutil.disk_usage(SHM) if SHM.is_dir() else None
     return Host(
         cpus=cpus,
         total_bytes=min(total for total, _ in limits),
         allowed_bytes=min(max_memory_bytes or usable_bytes, int(usable_bytes * _USABLE_SHARE)),
         shm_total_bytes=shm.total if shm and shm.total else None,
-        shm_free_bytes=shm.free if shm and shm.total else None,
+        shm_free_bytes=shm.free // tasks if shm and shm.total else None,
         open_files=system.own_descriptor_limit(),
         scheduler=_scheduler(environ, cgroups.root),
     )
@@ -128,13 +132,24 @@ def free_bytes() -> int:
     return min([system.host_memory()[1], *(free for _, free in Cgroups().memory())])
 
 
+def step_tasks(environ: Mapping[str, str]) -> int:
+    """Return how many times srun has started this command. A batch script or a shell runs once."""
+    if "SLURM_STEP_NUM_NODES" not in environ or "SLURM_PTY_PORT" in environ:
+        return 1
+    return _whole(environ, "SLURM_STEP_NUM_TASKS") or _whole(environ, "SLURM_NTASKS") or 1
+
+
+def tasks_on_node(environ: Mapping[str, str]) -> int:
+    return math.ceil(step_tasks(environ) / (_whole(environ, "SLURM_STEP_NUM_NODES") or 1))
+
+
 def _whole(environ: Mapping[str, str], name: str) -> int | None:
     text = environ.get(name, "")
     return int(text) if text.isdecimal() else None
 
 
-def _slurm_memory_bytes(environ: Mapping[str, str], cpus_per_task: int | None) -> int:
+def _slurm_memory_bytes(environ: Mapping[str, str], tasks_cpus: int | None) -> int:
     """Return Slurm's memory limit, which it states in MiB, or 0 for the whole node."""
-    cpus = cpus_per_task or _whole(environ, "SLURM_CPUS_ON_NODE") or 1
+    cpus = tasks_cpus or _whole(environ, "SLURM_CPUS_ON_NODE") or 1
     per_cpu_mib = _whole(environ, "SLURM_MEM_PER_CPU") or 0
     return (_whole(environ, "SLURM_MEM_PER_NODE") or per_cpu_mib * cpus) * MIB

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 import time
@@ -10,7 +11,9 @@ from dataclasses import dataclass
 
 from autotune.core.finding import Stall, Stuck, Symptom
 from autotune.core.job import Job
+from autotune.monitor.processes import WORKER_NAME, descendants
 from autotune.monitor.system import system
+from autotune.monitor.system.portable import UNREADABLE
 from autotune.wire.heartbeat import Phase, ProcessState
 from autotune.wire.replies import RankError
 
@@ -87,6 +90,7 @@ class StallDetector:
     def _start_timing(self, processes: Sequence[ProcessState]) -> None:
         self._processes, self._since = processes, self._clock()
         self._cpu_s_at_stop: dict[int, float | None] = {}
+        self._helpers_s_at_stop: dict[int, float] = {}
         self._cpu_read_at_s = 0.0  # into the stall
         self._last_work: dict[int, tuple[float | None, float]] = {}  # its CPU time, and when
         self._deadlocked_at: dict[int, float] = {}
@@ -104,6 +108,7 @@ class StallDetector:
             return []
         if not self._cpu_s_at_stop:
             self._cpu_s_at_stop = {process.pid: system.cpu_s(process.pid) for process in processes}
+            self._helpers_s_at_stop = {one.pid: _helpers_cpu_s(one) for one in suspects}
             self._cpu_read_at_s = stalled_s
             return []
         for process in suspects:
@@ -125,6 +130,14 @@ class StallDetector:
                     return [Stall(one, "stopped", stalled_s, ())]
         return [Stall(one, self._apparent_state(one, stalled_s), stalled_s, ()) for one in suspects]
 
+    def standstill(self) -> Stall | None:
+        """Return the likeliest cause of the wait so far, however short that is."""
+        stalled_s = self._clock() - self._since
+        first = next(iter(_suspects(self._processes)), None)
+        if not (first and self._cpu_s_at_stop):
+            return None
+        return Stall(first, self._apparent_state(first, stalled_s), stalled_s, ())
+
     def _has_idled(self, pid: int, stalled_s: float) -> bool:
         """Whether it used no CPU for a whole timeout. Imports from slow storage use a little."""
         before_s, seen_at_s = self._last_work.get(pid, (self._cpu_s_at_stop[pid], 0.0))
@@ -139,7 +152,9 @@ class StallDetector:
         if before_s is None or now_s is None:
             return "stuck"
         span_s = stalled_s - self._cpu_read_at_s
-        return spinning_or_blocked(now_s - before_s, span_s, system.is_runnable(process.pid))
+        helpers_s = _helpers_cpu_s(process) - self._helpers_s_at_stop.get(process.pid, 0.0)
+        cpu_s = now_s - before_s + max(0.0, helpers_s)
+        return spinning_or_blocked(cpu_s, span_s, system.is_runnable(process.pid))
 
     def _proven_state(self, process: ProcessState, stalled_s: float) -> Stuck | None:
         if system.is_reading_input(process.pid):
@@ -151,6 +166,18 @@ class StallDetector:
         if process.phase is Phase.WAITING and _FEEDER_TRACEBACK.search(self._output()):
             return "dropped batch"
         return None
+
+
+def _helpers_cpu_s(process: ProcessState) -> float:
+    """Return the CPU time of the programs that a trainer may be waiting for, such as compilers."""
+    if process.worker is not None or process.phase is Phase.WAITING or not process.pid:
+        return 0.0
+    total_s = 0.0
+    for helper in descendants(process.pid):
+        with contextlib.suppress(*UNREADABLE):
+            if helper.name() != WORKER_NAME:
+                total_s += sum(helper.cpu_times()[:4])  # its own, and its ended children's
+    return total_s
 
 
 def spinning_or_blocked(cpu_s: float, span_s: float, is_runnable: bool) -> Stuck:

@@ -142,7 +142,8 @@ def _loading(assumed: Assumed) -> Iterator[str]:
         "to-tensor": "no more than conversion to tensors",
     }
     if assumed.transform:
-        yield f"PIL images get {transforms[assumed.transform]} (or give --transform)"
+        images = "images of many sizes" if assumed.collate == "arrays" else "PIL images"
+        yield f"{images} get {transforms[assumed.transform]} (or give --transform)"
     if assumed.collate == "images" and assumed.transform != "crop":
         yield "PIL masks are resized to their images"
     if assumed.collate == "detections":

@@ -82,6 +82,9 @@ def how_much_faster(record: Record) -> str | None:
 def speed(record: Record) -> str | None:
     measured = record.measured
     rate, before = measured.samples_per_s, measured.baseline_samples_per_s
+    if measured.step_s:
+        steps = counted(record.coverage.steps, "step")
+        return f"{format_rate(1 / measured.step_s)} steps/s, over the first {steps}"
     if not rate:
         return None
     if record.run:

@@ -33,6 +33,10 @@ def train_steps(record: Record, config_path: Path | None, only_the_best: bool) -
     if not (command := stored(record).job.get("command")):
         yield "In your code:", _snippet(record, config_path)
         return
+    if record.has_nothing_to_tune:
+        watch = shell.join(["dltune", "run", "--watch-only", "--", *_to_paste(command, record)])
+        yield "To be told of hangs and leaks, train with:", [watch]
+        return
     own = None if record.other_loaders else _own_command(record, command)
     if _lacks_accumulation_flag(record):
         heading = "First make both changes in your script. `dltune run` makes neither:"
@@ -51,7 +55,7 @@ def train_steps(record: Record, config_path: Path | None, only_the_best: bool) -
 
 
 def check_step(record: Record, config_path: Path | None) -> list[Step]:
-    if not config_path:
+    if not config_path or record.has_nothing_to_tune:
         return []
     job, file = record.job, _file(config_path)
     specs = {key: getattr(job, key) for key in ("target", "model", "step", "collate", "transform")}

@@ -144,9 +144,16 @@ class Outputs:
                 path.unlink()
             lock.release()
 
+    def written(self, record: Record) -> list[Path]:
+        """Without new settings, an earlier config and its record stay as they are."""
+        if record.has_nothing_to_tune and not self.config.exists():
+            return [self.record]
+        has_settings = record.status == "ok" and not record.has_nothing_to_tune
+        return [self.config, self.record] if has_settings else [self.failed_record]
+
     def save(self, record: Record) -> Record:
         """Write the files, and return the record with a note of any copy that was kept."""
-        if record.status == "ok":
+        if record.status == "ok" and not record.has_nothing_to_tune:
             text = config_text(record)
             if copy := _keep_copy(self.config):
                 notes = [*record.notes, _note_of_copy(self.config, copy)]
@@ -156,7 +163,7 @@ class Outputs:
             if _is_replaceable(self.failed_record, _is_record):
                 self.failed_record.unlink(missing_ok=True)
         else:
-            write_atomically(self.failed_record, record.to_json())
+            write_atomically(self.written(record)[0], record.to_json())
         if record.status != "inconclusive":
             self.journal.unlink(missing_ok=True)
         return record

@@ -28,6 +28,8 @@ def verdict(record: Record) -> str:
     if record.status != "ok":
         failed = "Check failed" if record.command == "check" else "No safe settings"
         return f"{failed}: {codes or 'warnings count under --strict'}."
+    if record.has_nothing_to_tune:
+        return "Nothing to tune here: no DataLoader feeds the script's steps."
     is_check = record.command == "check"
     text = _passed(record) if is_check else _answer(record)
     steps = record.coverage.steps + (record.coverage.script_steps or 0)

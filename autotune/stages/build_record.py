@@ -54,12 +54,13 @@ def build_record(
     setup, job, throttled_by = context.setup, context.setup.job, context.runner.throttled_by
     workload = next(iter(setup.workloads), None)
     script = workload.script if workload else None
-    if workload and not script:
+    if workload and not (script or workload.steps_alone):
         job = job.model_copy(update={"device": job.device or workload.device.kind})
     held = held_back.not_yet_told(context.runner.guard_findings, findings)
     of_device = (throttled(throttled_by), device_shared(setup.others_utilization))
     of_cpus = context.cpus.cause(setup)
-    stored = dict.fromkeys(one.finding() for one in (*findings, *held, *of_device, of_cpus) if one)
+    causes = (*findings, context.earlier_warning, *held, *of_device, of_cpus)
+    stored = dict.fromkeys(one.finding() for one in causes if one)
     kept, of_too_many = _within_a_record(
         sorted(stored, key=lambda one: _SEVERITY_ORDER[one.severity])
     )
@@ -148,6 +149,10 @@ def speed_figures(estimate: Estimate, measurements: Measurements) -> dict[str, A
 def _not_checked(workload: Workload | None, throttled_by: set[str] | None) -> Iterator[str]:
     if workload and workload.device.kind == "cuda" and throttled_by is None:
         yield "GPU utilisation and throttling: NVML did not answer"
+    if workload and workload.device.also_used:
+        yield f"the memory of {', '.join(workload.device.also_used)}: only the loss's GPU is read"
+    if workload and workload.script and workload.script.batches_are_steps:
+        yield "the backward pass: none was seen, so each batch was taken for a step"
     if workload and (name := workload.bypassed_class):
         yield f"{name}.__iter__: it cannot take a trial's settings, so torch's own was used"
 

@@ -15,12 +15,14 @@ from autotune.core.run_plan import others_of, settings_under_run
 from autotune.core.units import format_rate
 from autotune.findings.habits import settings_differ
 from autotune.findings.machines import machine_changed
+from autotune.stages import control, without_loader
 from autotune.stages.bad_samples import retry_without_workers, with_files
 from autotune.stages.build_record import build_record, epoch_figures, trial_shares
 from autotune.stages.context import Context
 from autotune.stages.optimizer_batch import with_flags_for
-from autotune.stages.rehearsal.rehearse import Rehearsal
+from autotune.stages.rehearsal.rehearse import Rehearsal, require_own_epochs
 from autotune.stages.rehearsal.result import NO_OPTIMIZER_STEP, RehearsalCutShort, RehearsalResult
+from autotune.stages.search.own_loop import JobSettings, loop_after, rough_model
 from autotune.stages.trials import Trials, Window
 from autotune.tune import estimates, threads
 from autotune.tune.epoch_time import RealRun, scaled, shares
@@ -43,7 +45,7 @@ class Gate:
 
 
 def check_settings(context: Context, config: Config, gate: Gate) -> Record:
-    return _Check(context, config, gate).run()
+    return control.with_fallback("check", context, lambda one: _Check(one, config, gate).run())
 
 
 class _Check:
@@ -71,7 +73,8 @@ class _Check:
             status = "inconclusive"
             notes.append("The budget ended before the check did. Give a larger --budget.")
         results = (self._skipped, self._settings, self._rehearsal, self._measurements)
-        findings = with_files(self._context, self._findings)
+        findings = control.confirmed(self._context, [one for one in self._findings if one])
+        findings = with_files(self._context, findings)
         record = build_record(
             "check", status, self._context, findings, notes, *results, **self._times()
         )
@@ -96,6 +99,10 @@ class _Check:
     def _run_stages(self) -> None:
         self._context.log.begin("rehearse")
         self._context = context = self._context.started()
+        if context.setup.workload.steps_alone:
+            raise without_loader.refusal()
+        if only_watches := context.setup.job.relaunch:
+            require_own_epochs(context)
         self._settings = settings = self._settings_to_check()
         if size := settings.batch_size:
             self._context = context = with_flags_for(context, [size])
@@ -105,7 +112,9 @@ class _Check:
         result = self._rehearse(settings)
         errors = errors_in(result.findings)
         context.log.add_trial(settings, next(iter(errors), None))
-        if not errors:
+        if only_watches:
+            self._check_speed_of_loop(settings, result)
+        elif not errors:
             self._check_speed(settings, threads.pools_are_busy(settings, result.pool_cpu_share))
         elif len(errors) == 1 and errors[0].code != "hang":  # a hang would cost another timeout
             retried = retry_without_workers(context, errors[0], settings)
@@ -185,6 +194,22 @@ class _Check:
             self._check_slowdown(measure, settings, allowed)
         if pools_are_busy:
             self._check_threads(measure, settings)
+
+    def _check_speed_of_loop(self, settings: Settings, result: RehearsalResult) -> None:
+        context, allowed = self._context, self._gate.max_slowdown
+        if allowed is None or errors_in(result.findings):
+            return
+        if not (loop := loop_after(context, result, rough_model(context.setup, result.peak))):
+            self._skipped.append("the speed: the script's loop could not be timed")
+            return
+        context.log.begin("measure")
+
+        def measure(settings: Settings) -> Measurement:
+            epoch = loop.measure(JobSettings(settings))
+            return Measurement(settings, loop.samples_per_s(epoch), epoch.relative_error)
+
+        self._measurements.append(measure(settings))
+        self._check_slowdown(measure, settings, allowed)
 
     def _check_slowdown(self, measure: _Measure, settings: Settings, allowed: float) -> None:
         """Report a slowdown only if every measurement shows it: one slow one proves little."""

@@ -106,6 +106,9 @@ class Runner(Protocol):
     def start(self) -> Setup:
         """Build the dataset and model for the first time, and describe them."""
 
+    def only_watch(self) -> None:
+        """From the next ``start`` on, only watch the script. It then takes only ``RunScript``."""
+
     def run(self, request: Request[ReplyT]) -> Answer[ReplyT]:
         """Ask every rank, in new processes if the last ones failed or would distort the answer."""
 
@@ -177,6 +180,7 @@ class Context:
     pace: Pace = field(default_factory=lambda: pace.PACE)  # read late: tests replace it
     cpus: CpuLog = field(default_factory=CpuLog)
     retakes: Retakes = field(default_factory=Retakes)
+    earlier_warning: Cause | None = None  # from the trials, before the script was only watched
 
     def may_retake(self, duration_s: float) -> bool:
         """Say whether to repeat a disturbed measurement, after waiting for a quiet moment."""

@@ -29,6 +29,7 @@ class Pace:
     timed_pass_s: float = 1.5  # over one loader
     timed_rounds: int = 2  # in which the user's settings and ours take turns, at least
     longest_timed_launch_s: float = 120.0
+    relaunched_rehearsal_s: float = 16.0  # of a script that is only watched, which gets half
 
     # Follow-ups, which run only after something suspicious. Each ends once it has its answer.
     heap_settling_s: float = 12.0  # to tell heap fragmentation from a leak
@@ -40,6 +41,7 @@ class Pace:
     non_finite_s: float = 20.0  # stepping on samples one by one, to name the one behind a NaN
     failed_sample_s: float = 1.0  # reading a failed sample again without workers
     failed_epoch_s: float = 20.0  # the same, where the sample is not known
+    control_s: float = 30.0  # running a failed script as far again, while only watching it
     quiet_wait_s: float = 10.0  # for other programs to leave the CPUs, before measuring again
     failed_kernel_s: float = 60.0  # stepping on samples one by one, after a CUDA error
 

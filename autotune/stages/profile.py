@@ -16,7 +16,7 @@ from autotune.core.finding import Cause, Origin, errors_in
 from autotune.core.record import Record, Status
 from autotune.core.sameness import Doubt
 from autotune.core.units import format_size
-from autotune.stages import optimizer_batch
+from autotune.stages import control, optimizer_batch
 from autotune.stages.bad_samples import require_sound_setup, with_files
 from autotune.stages.build_record import build_record
 from autotune.stages.context import Context
@@ -31,6 +31,7 @@ from autotune.stages.search.advise import Adviser
 from autotune.stages.search.journal import new_study, origin, resumed_study, what_changed
 from autotune.stages.search.probe import Probe, probe, with_steps
 from autotune.stages.search.race import Race
+from autotune.stages.search.relaunching import RelaunchingSearch
 from autotune.stages.search.whole_job import Verdict, WholeJob
 from autotune.tune.batch_sizes import allowed_sizes
 from autotune.wire.settings import Settings
@@ -49,7 +50,12 @@ _PROBE = TypeAdapter(Probe)
 
 
 def profile(context: Context, journal: Path | None = None, resume: bool = False) -> Record:
-    return _Profile(context).run(journal, resume)
+    def stages(context: Context) -> Record:
+        if context.setup.job.relaunch:
+            return RelaunchingSearch(context).run()
+        return _Profile(context).run(journal, resume)
+
+    return control.with_fallback("profile", context, stages)
 
 
 def _failures(result: RehearsalResult, can_shrink: bool, can_drop_workers: bool) -> list[Cause]:
@@ -112,8 +118,9 @@ class _Profile:
                 self._rehearsal = ended.result
             found = list(self._found_in_rehearsal())
             return self._record("unsafe" if errors_in(found) else "inconclusive", causes=found)
-        except BaseException:
-            if journal and self._log.trials:
+        except BaseException as error:
+            goes_on = isinstance(error, control.Overruled) or getattr(error, "may_be_ours", False)
+            if journal and self._log.trials and not goes_on:
                 self._log.tell("The trials so far are kept. Add --resume to continue the search.")
             raise
 
@@ -377,5 +384,6 @@ class _Profile:
         if status == "inconclusive":
             notes.append(why)
         findings += list(choice.avoided_findings(race, findings, status, pick)) if race else []
+        findings = control.confirmed(context, findings)
         results = (with_files(context, findings), notes, skipped, pick, rehearsal)
         return build_record("profile", status, context, *results, **fields)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from autotune.core.answers import Answer, TrialFailed
-from autotune.core.errors import UsageError
+from autotune.core.errors import LoopNotHeld
 from autotune.stages.context import Context
 from autotune.tune import estimates
 from autotune.tune.estimates import Measurement
@@ -21,8 +21,8 @@ class Window(NamedTuple):
     max_s: float
 
 
-def empty_epoch(settings: Settings) -> UsageError:
-    return UsageError(
+def empty_epoch(settings: Settings) -> LoopNotHeld:
+    return LoopNotHeld(
         f"An epoch delivered no batch, with {settings}.",
         "Check that the dataset is not empty, that a stream can be read more than once, and that "
         "drop_last leaves a batch.",

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
+from typing import TypeVar
 
-from autotune.core.sameness import Doubt
+from autotune.core.finding import Cause
+from autotune.core.resources import RESOURCES
+from autotune.core.sameness import Doubt, Keep
 from autotune.tune.cost_model import CostModel
 from autotune.tune.loader_cost import LoaderCost
 from autotune.tune.selection import cheapness
@@ -20,6 +23,7 @@ TUNED_SETTINGS = ("num_workers", "persistent_workers", "prefetch_factor")
 _PREFETCH = (DEFAULT_PREFETCH, 4, 8)
 _SLOWER_READS = 1.1  # than were timed, which the workers should still keep up with
 _TIE = 0.004  # of an epoch
+SpaceT = TypeVar("SpaceT", bound="OtherSpace")
 
 
 @dataclass(frozen=True)
@@ -79,18 +83,33 @@ class OtherSpace:
                 multiprocessing_context=method,
             )
 
+    def allows(self, settings: Settings) -> bool:
+        is_within = settings.num_workers <= max(self.max_workers, self.times.own.num_workers)
+        return is_within and not self.doubt_about(settings)
+
     def best(self, cost: LoaderCost, epoch_s: float, room: Room) -> Settings:
         """Return the script's own settings, unless others are predicted to be faster."""
+        own = self.times.own
         allowed = [
             one
-            for one in self.candidates(cost)
-            if room.holds(self.needs(one)) and not self.doubt_about(one)
+            for one in (own, *self.candidates(cost))
+            if room.holds(self.needs(one)) or one == own
         ]
-        own = self.times.own
-        waits_s = {one: cost.predicted_wait_s(one, _SLOWER_READS) for one in [own, *allowed]}
-        enough_s = min(waits_s.values()) + _TIE * epoch_s
+        waits_s = {
+            one: cost.predicted_wait_s(one, _SLOWER_READS) for one in filter(self.allows, allowed)
+        }
+        enough_s = min(waits_s.values(), default=0.0) + _TIE * epoch_s
         ties = [one for one, wait_s in waits_s.items() if wait_s <= enough_s]
-        return own if own in ties else min(ties, key=cheapness)
+        return own if own in ties else min(ties, key=cheapness, default=own)
+
+    def after(self: SpaceT, cause: Cause, failed: Settings) -> SpaceT:
+        """Take fewer workers where a resource ran out. Otherwise give up one change at a time."""
+        if cause.code in RESOURCES and failed.num_workers > 1:
+            return replace(self, max_workers=failed.num_workers // 2)
+        is_made_persistent = failed.persistent_workers > self.times.own.persistent_workers
+        keep = Keep.NO_PERSISTENCE if is_made_persistent else Keep.WORKER_COUNT
+        doubt = Doubt(keep, f"that failed a rehearsal with {cause.code}", cause)
+        return replace(self, doubts=(doubt, *self.doubts))
 
 
 def as_wishes(times: LoaderTimes, settings: Settings) -> OtherLoader:

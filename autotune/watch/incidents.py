@@ -27,6 +27,7 @@ from autotune.wire.replies import BadSample
 
 _RESTART_ADVICE = "Start the run again from a checkpoint."
 _TRAINER_STUCK, _OUTSIDE_LOADER = "the trainer itself is stuck", "no loader is to blame"
+_NEARLY_TIMED_OUT = 0.8  # of the process group's timeout
 _Reported = tuple[Hashable, Cause]  # a stall or a death, with its key in the log
 
 
@@ -105,7 +106,7 @@ class Incidents:
 
     def run_has_failed(self) -> None:
         for key, finding in self._log.findings.items():
-            if isinstance(key, tuple) and key[0] is BadSample:
+            if isinstance(key, tuple) and key[0] in (BadSample, Stall):
                 self._log.findings[key] = finding.but(severity="error")
 
     def _add_death(
@@ -137,6 +138,11 @@ class Incidents:
             self._add_death(trainer, death, can_recover=False)
         if stall:
             self._add_stall(trainer, iterator, stall)
+        limit_s = trainer.collective_timeout_s
+        if limit_s and (wait := iterator.wait_beyond(_NEARLY_TIMED_OUT * limit_s)):
+            remark = f"A rank that waits for this one gives up after {format_duration(limit_s)}."
+            cause = self._explain(wait, self._when(trainer, instructions.loader))
+            self._warn(cause.with_remark(remark), (Stall, trainer.pid))
 
     def _add_stall(self, trainer: TrainerReader, iterator: IteratorReader, stall: Stall) -> None:
         instructions, process = iterator.file.instructions, stall.process

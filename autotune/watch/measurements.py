@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 from collections import deque
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from autotune.core.resources import HOST_MEMORY, Reading, Usage
 from autotune.core.units import format_rate, format_size
 from autotune.findings.affinity import CpuLog
 from autotune.monitor.cpus import read_cpus
-from autotune.monitor.limits import SHM
+from autotune.monitor.limits import SHM, free_bytes, tasks_on_node
 from autotune.monitor.memory import TreeMemory
 from autotune.monitor.system import system
 from autotune.watch.forecast import Moment, Timeline, forecasts, last_readings
@@ -191,8 +192,10 @@ class Measurements:
 
     def _read_limits(self, pid: int, usage: Usage) -> None:
         changes = {"open_files": system.descriptor_limit(pid)}
+        if (tasks := tasks_on_node(os.environ)) > 1 and not self._job.max_memory:
+            changes["host_bytes"] = usage.host_bytes + free_bytes() // tasks
         if self.limits.shm_bytes:  # others share it
-            changes["shm_bytes"] = usage.shm_bytes + shutil.disk_usage(SHM).free
+            changes["shm_bytes"] = usage.shm_bytes + shutil.disk_usage(SHM).free // tasks
         self.limits = self.limits.model_copy(update=changes)
 
     def _planned_epochs(self, counters: Counters) -> float | None:

@@ -51,6 +51,7 @@ class IteratorReader(_RunReader):
 
     _stalled: list[ProcessState] | None = None  # as they were at the stall that is going on
     _stalled_since: float | None = None  # if that stall was reported
+    _has_told_wait = False
 
     def new_notes(self) -> Iterator[object]:
         for note in super().new_notes():
@@ -79,6 +80,15 @@ class IteratorReader(_RunReader):
             return None
         self._stalled_since = self._clock() - stall.duration_s
         return stall
+
+    def wait_beyond(self, limit_s: float) -> Stall | None:
+        """Return, once, a wait without progress that is this long and not yet taken for a hang."""
+        stall = self._detector.standstill() if self.is_awaited and not self._stalled else None
+        if not stall or stall.duration_s < limit_s:
+            self._has_told_wait = False
+            return None
+        is_new, self._has_told_wait = not self._has_told_wait, True
+        return self._with_stack(stall) if is_new else None
 
     def _patience_s(self, stall: Stall, is_warming_up: bool) -> float:
         """Return how long this stall must last, where that is longer than in a trial."""
@@ -169,6 +179,10 @@ class TrainerReader(_RunReader):
         self.pause = replace(pause, frames=pause.frames or earlier.frames)
         if _is_in_a_debugger(self.pause):
             self.pause = replace(self.pause, state="waiting for input")
+
+    @property
+    def collective_timeout_s(self) -> int | None:
+        return int(self.counters.collective_timeout_s) if self.counters.ranks > 1 else None
 
     @property
     def is_overdue(self) -> bool:

@@ -31,6 +31,7 @@ _SUSPENDED_S = 3.0  # a longer gap between two polls, in which everything may ha
 _MIN_SAVING_S, _SAVING_SHARE, _MAX_SAVING_S = 2.0, 0.1, 30.0
 _SEARCH_S = 120.0  # for the tuned loader, once some loader is in use
 _MAX_TIMEOUT_S = 600.0  # so that one outage does not hide every later hang for hours
+_COLLECTIVE_SHARE = 0.4  # of the process group's timeout, which leaves time to replace workers
 
 
 class Watcher:
@@ -116,6 +117,8 @@ class Watcher:
                 trainer.forget_stalls()
             return
         for trainer in active:
+            if limit_s := trainer.collective_timeout_s:
+                self._timeouts.ceiling_s = min(_MAX_TIMEOUT_S, _COLLECTIVE_SHARE * limit_s)
             for iterator in trainer.iterators():
                 self._incidents.look_at(trainer, iterator)
             trainer.look_for_pause()
@@ -216,7 +219,7 @@ class Watcher:
         applied = self._applied
         skipped = [*self._missing_guards, *measurements.peak.not_checked(), "device memory"]
         if not self._has_watched:
-            skipped = ["everything: no torch DataLoader has been seen in use"]
+            skipped = ["everything: neither a torch DataLoader nor a training step has been seen"]
         if plan.setup.job.max_memory and not errors_in(findings):
             peak = Usage(host_bytes=measurements.peak.host_bytes)
             findings = [*findings, *(one.finding() for one in over_limits(peak, plan.setup))]

@@ -12,6 +12,7 @@ ADDRESS_VARIABLE, LAUNCH_VARIABLE = "DLTUNE_ADDRESS", "DLTUNE_LAUNCH"
 DRIVER_VARIABLE = "DLTUNE_DRIVER"  # the module that the start-up hook installs in a script
 GUARDS_VARIABLE = "DLTUNE_GUARDS"  # the modules that it installs in every Python, at once
 BEGAN_FILE = "began"  # made in a launch's folder once the job has set itself up
+FED_FILE = "fed"  # made there once any rank of a script has stepped on a loader's batch
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Briefing:
     assumed: dict[str, Any] | None = None  # as in the job, once a launch has found it
     live_objects: Path | None = None  # the file that holds those passed from Python
     sought: Sought | None = None  # how `run` would tell the loader that the file is for
+    only_watches: bool = False  # so a script's loaders keep their samplers and their lengths
 
 
 @dataclass(frozen=True)

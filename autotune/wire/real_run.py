@@ -57,6 +57,7 @@ class Counters(ctypes.Structure):
             *("epoch", "epoch_batches", "batches_in_epoch"),
             *("batches", "samples"),
             *TIME_COUNTERS,
+            "collective_timeout_s",  # after which its process group gives up on another rank
             "is_in_thread",  # a loader is read beside the loop, so its waits are not the model's
         )
     )

@@ -33,6 +33,12 @@ class ScriptFacts:
     compiles: bool = False  # with torch.compile
     accumulation: int | None = 1  # batches in an optimizer step; None if its optimizer made none
     optimizer_at: str | None = None  # the line that steps it
+    batches_are_steps: bool = False  # since its steps cannot be seen
+
+    @property
+    def forced_persistence(self) -> bool | None:
+        """What its workers do, whatever the setting."""
+        return True if self.never_ends else False if self.makes_own_iterators else None
 
     @property
     def step_batches(self) -> int:
@@ -55,7 +61,18 @@ class DeviceInfo:
     free_bytes: int | None = None  # before the model was loaded
     uuid: str | None = None
     visible_count: int = 1
+    also_used: tuple[str, ...] = ()  # other devices on which this process holds memory
     cuda_problem: str | None = None  # why torch could not use a GPU that is there
+
+
+@dataclass(frozen=True)
+class StepsAlone:
+    """The first steps of a script that no loader feeds."""
+
+    count: int
+    step_s: float | None  # from one backward pass to the next
+    device_bytes: int | None
+    optimizer_stepped: bool
 
 
 @dataclass(frozen=True)
@@ -88,6 +105,8 @@ class Workload:
     code_digest: str = ""  # of the user's own modules
     ranks: int = 1
     script: ScriptFacts | None = None
+    batch_s: float | None = None  # from one step to the next, in a script that is only watched
+    steps_alone: StepsAlone | None = None  # in place of ``script``
     default_start_method: str = "fork"
     versions: dict[str, str] = field(default_factory=dict)
 
@@ -287,6 +306,7 @@ class Refused:
     user_traceback: str
     is_held_back: bool = False  # by a guard
     location: str | None = None
+    may_be_ours: bool = False
 
 
 @dataclass(frozen=True)

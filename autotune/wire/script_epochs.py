@@ -107,3 +107,5 @@ class RunScript(Request[ScriptReport | None]):
     proves: tuple[LoaderMark, ...] = ()  # other loaders, whose samples new workers are to compare
     is_timed: bool = False  # so nothing is inspected, which would disturb the loop
     batches_by_loader: tuple[tuple[LoaderMark, int], ...] = ()  # in place of other_batches
+    # In a control, which only watches: it ends once it has both so many steps and whole epochs.
+    until: tuple[int, int] | None = None

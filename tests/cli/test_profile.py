@@ -232,7 +232,6 @@ def importable(folder, monkeypatch):
         ({"target": "mine:Chaty"}, "Did you mean 'Chatty'?"),
         ({"target": "mine:NeedsRoot"}, "--arg root=VALUE"),
         ({"target": "mine:number"}, "not a dataset"),
-        ({"target": "everyday:plain", "transform": "everyday:augment"}, "no transform argument"),
     ],
 )
 def test_a_target_that_cannot_be_built_is_refused_with_its_remedy(importable, job, says):

@@ -8,6 +8,7 @@ import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from running import dltune
 
 import autotune
 from autotune.cli.options import job_keys
@@ -288,3 +289,11 @@ def test_a_host_may_be_allowed(load, host):
 def test_what_is_no_host_is_refused_with_a_remedy(text, says):
     with pytest.raises(autotune.UsageError, match=f"--allow-network: .*{says}"):
         Job().with_options({"allow_network": [text]})
+
+
+def test_a_pyyaml_without_libyaml_reads_files(tmp_path):
+    (tmp_path / "dltune.yaml").write_text("dataloader:\n  num_workers:\t3\t# typed\n\t\n")
+    program = "import sys; sys.modules['yaml._yaml'] = None; import autotune; "
+    program += "print(autotune.load('dltune.yaml').dataloader)"
+
+    assert dltune(tmp_path, program=("-c", program)).stdout == "{'num_workers': 3}\n"

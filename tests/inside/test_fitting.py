@@ -56,6 +56,11 @@ def loss_on_the_snippets_batch(job):
         ("dicts", CLASSIFIER, {"image_key": "img", "target_key": "label", "num_classes": 3}),
         ("Pictures", CLASSIFIER, {"transform": "crop", "transform_size": 224, "collate": None}),
         ("picture_dicts", CLASSIFIER, {"transform": "crop", "collate": "images"}),
+        ("Arrays", CLASSIFIER, {"transform": "crop", "collate": "arrays", "num_classes": 4}),
+        ("NeedsAugmentations", CLASSIFIER, {"transform": "crop", "collate": "arrays"}),
+        ("PicturesByKeyword", CLASSIFIER, {"transform": "crop", "collate": None}),
+        ("decoded_tensors", CLASSIFIER, {"transform": "crop", "collate": "arrays"}),
+        ("array_masks", SEGMENTER, {"transform": "resize", "num_classes": 3}),
         ("void_masks", SEGMENTER, {"ignore_label": 255, "num_classes": 5}),
         ("float_masks", SEGMENTER, {"image_key": "image", "num_classes": 1, "loss": BINARY}),
         ("picture_masks", SEGMENTER, {"transform": "resize", "num_classes": 3}),
@@ -110,3 +115,16 @@ def test_assumptions_last_until_the_data_or_the_model_changes():
     assert job.with_options({"epochs": 3, "target": None, "model": "resnet18"}).assumed
     assert job.with_options({"args": {"root": "elsewhere"}}).assumed is None
     assert job.with_options({"model": "resnet50"}).assumed is None
+
+
+@pytest.mark.parametrize(
+    ("target", "transform"),
+    [("Arrays", "crop_by_keyword"), ("arrays", "crop_by_keyword"), ("picture_dicts", "augment")],
+)
+def test_a_given_transform_reaches_the_images_whether_or_not_the_dataset_takes_one(
+    target, transform
+):
+    job = fitted(target, CLASSIFIER, transform=f"everyday:{transform}")
+
+    assert (job.assumed.transform, job.assumed.collate) == (None, None)
+    assert loss_on_the_snippets_batch(job).isfinite()

@@ -214,3 +214,52 @@ class Numbered:
 def step_by_place(model, batch):
     assert batch["place"].flatten().tolist() == list(range(len(batch["place"])))
     return sum(parameter.sum() for parameter in model.parameters())
+
+
+class Arrays:
+    """Its transform is called by keyword, as albumentations' are."""
+
+    def __init__(self, transforms=None):
+        self.transforms = transforms
+
+    def __len__(self):
+        return COUNT
+
+    def __getitem__(self, index):
+        pixels = np.zeros((40 + index % 3, 48, 3), np.uint8)
+        if self.transforms:
+            pixels = self.transforms(image=pixels)["image"]
+        return {"image": pixels, "target": index % 4}
+
+
+class NeedsAugmentations(Arrays):
+    def __init__(self, augmentations):
+        self.transforms = lambda **named: augmentations(**named)
+
+
+class PicturesByKeyword(Pictures):
+    def __getitem__(self, index):
+        picture = Image.new("RGB", (40 + index % 9, 48))
+        if self.transform:
+            picture = self.transform(image=np.array(picture))["image"]
+        return picture, index % 4
+
+
+def arrays():
+    return list(map(Arrays().__getitem__, range(COUNT)))
+
+
+def decoded_tensors():
+    return [(torch.zeros(3, 40 + n % 3, 48, dtype=torch.uint8), n % 4) for n in range(COUNT)]
+
+
+def array_masks():
+    sizes = [(40 + n % 3, 48) for n in range(COUNT)]
+    return [
+        (np.zeros((*size, 3), np.float32), np.arange(size[0] * 48).reshape(size) % 3)
+        for size in sizes
+    ]
+
+
+def crop_by_keyword(*, image):
+    return {"image": image[:32, :32].transpose(2, 0, 1).astype("float32")}

@@ -72,6 +72,7 @@ class Machine:
             monkeypatch.setattr(system, name, lambda pid, n=name: getattr(self.processes[pid], n))
         monkeypatch.setattr(system, "cpu_s", lambda pid: self.processes[pid].cpu_share * self.now_s)
         monkeypatch.setattr(system, "descriptor_limit", lambda pid: HOST.open_files)
+        monkeypatch.setattr("autotune.monitor.stalls.descendants", lambda pid: [])
         monkeypatch.setattr(system, "missing_guards", list)
         monkeypatch.setattr(Cgroups, "oom_kills", lambda _: self.oom_kills)
 

@@ -31,12 +31,7 @@ def test_workers_persist_as_the_loader_makes_them(tmp_path, script, persists):
     assert result.record["coverage"]["script_steps"] > 0
 
 
-def test_a_script_without_a_loader_is_told_so(tmp_path):
-    result = tune(tmp_path, "cases/no_loader.py")
-    assert result.status == 2 and "no DataLoader feeds them" in result.stderr
-
-
-def test_steps_before_the_first_batch_are_no_such_script(tmp_path):
+def test_steps_before_the_first_batch_are_only_a_warm_up(tmp_path):
     result = tune(
         tmp_path, "cases/warms_up_first.py", options=("--num-workers", 0, "--no-whole-run")
     )

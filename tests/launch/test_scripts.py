@@ -162,7 +162,7 @@ def test_one_of_several_loaders_can_be_chosen(folder):
             ["plain.py", "--ignored", "{num_workers}"],
             "passed num_workers=2, but its training loader",
         ),
-        faults_row(["plain.py", "--epochs", "0"], "no training loader"),
+        faults_row(["plain.py", "--epochs", "0"], "no training step"),
         faults_row(["plain.py", "--wokers", "2"], "unrecognized arguments: --wokers"),
         (["plain.py", "--workers", "{num_worker}"], "Did you mean 'num_workers'"),
         (["-c", "input('log in? ')"], "waits for input"),

@@ -77,3 +77,14 @@ def test_the_scheduler(tmp_path, environ, in_container, scheduler):
     if in_container:
         (tmp_path / ".dockerenv").touch()
     assert read_host(None, Cgroups(tmp_path), environ).scheduler == scheduler
+
+
+def test_tasks_on_one_node_share_what_slurm_gives_it(tmp_path):
+    node = {"SLURM_MEM_PER_NODE": "800", "SLURM_CPUS_ON_NODE": "2", "SLURM_STEP_NUM_NODES": "2"}
+    alone, shared = (
+        read_host(None, cgroups(tmp_path, "0::/", {}), node | {"SLURM_STEP_NUM_TASKS": tasks})
+        for tasks in ("2", "8")
+    )
+
+    assert (alone.allowed_bytes, shared.allowed_bytes) == (720 * MIB, 180 * MIB)
+    assert shared.cpus == 1

@@ -394,3 +394,37 @@ def test_when_the_trainer_gives_up_the_last_fault_becomes_the_error(run):
     assert run.alarms == [(3.5, "hang", "warning"), (4.5, "hang", "error")]
     assert finding.message.endswith("It cannot be recovered: the same batch has failed again.")
     assert (finding.index, run.stopped_at) == (41, 4.5)
+
+
+def on_two_ranks(run, **options):
+    trainer = run.trainer(ranks=2)
+    trainer.counters.collective_timeout_s = 100
+    return trainer.loader(**options)
+
+
+def test_after_a_slow_read_a_hang_is_still_named_before_the_other_ranks_give_up(run):
+    def script(loader):
+        loader.deliver()
+        loader.stick()
+        yield 25
+        loader.deliver()
+        yield 1
+        loader.stick()
+        yield 60
+
+    run.watch(script(on_two_ranks(run)))
+
+    ((at_s, code, severity),) = run.alarms
+    assert (code, severity) == ("hang", "error") and 26 + 40 <= at_s < 26 + 45
+
+
+@pytest.mark.parametrize(("seconds", "alarms"), [(70, []), (90, [("hang", "warning")])])
+def test_a_wait_that_the_user_allows_is_named_before_they_give_up(run, seconds, alarms):
+    def script(loader):
+        loader.deliver()
+        loader.stick()
+        yield seconds
+
+    run.watch(script(on_two_ranks(run)), "stop", hang_timeout=500)
+
+    assert [alarm[1:] for alarm in run.alarms] == alarms and run.stopped_at is None

@@ -108,7 +108,9 @@ def test_trainers_that_the_command_did_not_start_are_left_alone(run):
     record = run.watch(script(), "stop", FILE, hang_timeout=2)
 
     assert len(run.lines) == 1 and "not watched" in run.lines[0] and record.findings == []
-    assert record.skipped_checks == ["everything: no torch DataLoader has been seen in use"]
+    assert record.skipped_checks == [
+        "everything: neither a torch DataLoader nor a training step has been seen"
+    ]
 
 
 def test_hooks_that_had_no_room_for_their_files_are_named(run):

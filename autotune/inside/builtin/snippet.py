@@ -49,22 +49,29 @@ class Snippet:
             name = self._imported("autotune.presets", "image_transform")
             return f"{name}({assumed.transform_size})"
         if self._target.needs_transform:
-            return self._imported("torch.nn", "Identity") + "()"
+            return self._imported("autotune.presets", "unchanged")
         return None
 
     def _collate(self) -> str | None:
+        collate = self._plain_collate()
+        if not self._target.transforms_in_collate:
+            return collate
+        collate = collate or ("own.collate_fn" if self._target.is_own else None)
+        arguments = ", ".join(filter(None, (self._transform(), collate)))
+        return f"{self._imported('autotune.presets', 'TransformAndCollate')}({arguments})"
+
+    def _plain_collate(self) -> str | None:
         job, assumed = self._job, self._job.assumed
         if job.collate:
             return self._callable(job.collate, "collate")
         if not (assumed and assumed.collate):
             return None
+        sizing = f"{image_size(assumed)}, crop={assumed.transform == 'crop'}"
         name, arguments = {
             "tokens": ("PadTokens", f"({assumed.pad_token_id})"),
             "detections": ("collate_detections", ""),
-            "images": (
-                "CollateImages",
-                f"({image_size(assumed)}, crop={assumed.transform == 'crop'})",
-            ),
+            "images": ("CollateImages", f"({sizing})"),
+            "arrays": ("CollateImages", f"({sizing}, arrays=True)"),
         }[assumed.collate]
         return self._imported("autotune.presets", name) + arguments
 
@@ -72,13 +79,16 @@ class Snippet:
         job, transform = self._job, self._transform()
         assert job.target is not None
         arguments = {key: repr(value) for key, value in job.args.items()}
-        if transform and self._target.takes_transform:
-            arguments["transform"], transform = transform, None
+        if transform and (parameter := self._target.parameter):
+            arguments[parameter.name], transform = transform, None
         built = self._named(job.target)
         if is_factory(resolve(job.target, "target")):
             built += f"({', '.join(_keyword(*one) for one in arguments.items())})"
         lines = [] if built == variable else [f"{variable} = {built}"]
-        return [*lines, f"{variable}.transform = {transform}"] if transform else lines
+        attribute = self._target.attribute
+        return (
+            [*lines, f"{variable}.{attribute} = {transform}"] if transform and attribute else lines
+        )
 
     def _build_loader(self) -> list[str]:
         arguments = ["dataset"]

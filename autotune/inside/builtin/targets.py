@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from autotune import presets
@@ -23,6 +22,10 @@ from autotune.inside.patching import around
 from autotune.wire.heartbeat import HeartbeatFile
 
 _DEFAULT_IMAGE_SIZE = 224
+_TRANSFORM_NAMES = (
+    *("transform", "transforms", "img_transform", "image_transform", "tfm", "tfms"),
+    *("augmentation", "augmentations", "augs"),
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,11 @@ class Target:
     is_own: bool  # the user built the loader, and not only its dataset
     parameter: inspect.Parameter | None  # for a transform, unless --arg fills it
     wrapper: Wrapper | None = None
+    attribute: str | None = None  # for a transform, if there is no such parameter
+
+    @property
+    def transforms_in_collate(self) -> bool:
+        return isinstance(self.template.collate_fn, presets.TransformAndCollate)
 
     @property
     def takes_transform(self) -> bool:
@@ -58,7 +66,8 @@ class Target:
 
 def load_target(job: Job) -> Target:
     assert job.target is not None
-    built, parameter = _build(job, job.target)
+    built, parameter, attribute = _build(job, job.target)
+    left_over = _transform(job) if job.transform and not (parameter or attribute) else None
     collate = make_callable(job.collate, "collate") if job.collate else None
     collate = collate or assumed_collate(job.assumed or Assumed())
     with blamed_on_user(f"Preparing {job.target}"):
@@ -68,11 +77,20 @@ def load_target(job: Job) -> Target:
         wrapper = wrapper_of(own)
         own = wrapper.inner if wrapper else own
         if isinstance(own, DataLoader):
-            own.collate_fn = collate or own.collate_fn
-            return Target(built, own, True, parameter, wrapper)
-        _require_dataset(own, job.target)
-        size = None if webdataset.forms_batches(own) else 1
-        return Target(built, DataLoader(own, size, collate_fn=collate), False, parameter)
+            loader, is_own = own, True
+            loader.collate_fn = collate or loader.collate_fn
+        else:
+            _require_dataset(own, job.target)
+            size = None if webdataset.forms_batches(own) else 1
+            loader, is_own = DataLoader(own, size, collate_fn=collate), False
+    if left_over and loader.batch_sampler is None:
+        raise UsageError(
+            f"{job.target} forms its own batches, and has no transform argument or attribute.",
+            "Apply the transform in the dataset.",
+        )
+    if left_over:
+        loader.collate_fn = presets.TransformAndCollate(left_over, loader.collate_fn)
+    return Target(built, loader, is_own, parameter, wrapper, attribute)
 
 
 def note_where_loaders_are_built() -> None:
@@ -84,39 +102,35 @@ def note_where_loaders_are_built() -> None:
     around(DataLoader, "__init__", init)
 
 
-def _build(job: Job, spec: str) -> tuple[Any, inspect.Parameter | None]:
-    """Build the target with its transform. Also return the parameter that takes one."""
+def _build(job: Job, spec: str) -> tuple[Any, inspect.Parameter | None, str | None]:
+    """Build the target with its transform. Also return the parameter or attribute that takes it."""
     found, arguments = resolve(spec, "target"), dict[str, Any](job.args)
-    parameter = _transform_parameter(found)
-    is_free = parameter is not None and arguments.get("transform") is None
-    transform = _transform(job)
-    if job.transform and "transform" in arguments:
-        raise UsageError("The transform is given twice.", "Drop --arg transform.")
-    if parameter and is_free:
-        is_missing = parameter.default is parameter.empty and "transform" not in arguments
+    parameter, transform = _transform_parameter(found), _transform(job)
+    name = parameter.name if parameter else "transform"
+    if job.transform and name in arguments:
+        raise UsageError("The transform is given twice.", f"Drop --arg {name}.")
+    if parameter and arguments.get(name) is None:
+        is_missing = parameter.default is parameter.empty and name not in arguments
         if transform is None and is_missing:
             if not job.model_library or (job.assumed and not job.assumed.transform):
                 raise UsageError(f"{spec} needs a transform.", "Pass --transform MODULE:FN.")
-            arguments["transform"] = torch.nn.Identity()
+            arguments[name] = presets.unchanged
         elif transform is not None:
-            arguments["transform"] = transform
-        return build(spec, arguments, "target"), parameter
+            arguments[name] = transform
+        return build(spec, arguments, "target"), parameter, None
     built = build(spec, arguments, "target")
-    if transform is not None:
-        if not hasattr(built, "transform"):
-            raise UsageError(
-                f"{spec} has no transform argument or attribute for --transform.",
-                "Apply it in the dataset, or in a --collate function.",
-            )
-        built.transform = transform
-    return built, None
+    attribute = next((one for one in _TRANSFORM_NAMES if hasattr(built, one)), None)
+    if transform is not None and attribute:
+        setattr(built, attribute, transform)
+    return built, None, attribute
 
 
 def _transform_parameter(found: Any) -> inspect.Parameter | None:
     try:
-        return inspect.signature(found).parameters.get("transform") if is_factory(found) else None
+        parameters = inspect.signature(found).parameters if is_factory(found) else None
     except (TypeError, ValueError):
         return None
+    return next((parameters[n] for n in _TRANSFORM_NAMES if parameters and n in parameters), None)
 
 
 def _transform(job: Job) -> Any:
@@ -141,7 +155,8 @@ def assumed_collate(assumed: Assumed, in_collate: bool = False) -> Any:
         return presets.collate_detections
     if assumed.collate or (in_collate and assumed.transform):
         library("torchvision", "The default image transform")
-        return presets.CollateImages(image_size(assumed), assumed.transform == "crop")
+        crop, arrays = assumed.transform == "crop", assumed.collate == "arrays"
+        return presets.CollateImages(image_size(assumed), crop, arrays)
     return None
 
 

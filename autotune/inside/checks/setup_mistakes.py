@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from autotune.core.errors import UsageError, exhausted_resource, headline
+from autotune.core.errors import LoopNotHeld, UsageError, exhausted_resource, headline
 from autotune.core.job import Job
 from autotune.inside import batches
 from autotune.inside.hooks.settings import TorchLoader
@@ -50,7 +50,7 @@ def _refusal(message: str, remedy: str, error: Exception) -> UsageError:
     raised = describe(error)
     frames = [one for one in raised.frames if not is_internal(one)]
     shown = f"{format_stack(frames)}\n{raised.text}".strip()
-    return UsageError(f"{message} {headline(raised.text)}.", remedy, shown)
+    return LoopNotHeld(f"{message} {headline(raised.text)}.", remedy, shown)
 
 
 def _all_fail(job: Job, errors: list[Exception]) -> UsageError | None:
@@ -59,8 +59,8 @@ def _all_fail(job: Job, errors: list[Exception]) -> UsageError | None:
     remedy = "Fix the error shown above."
     if names and "'str' object is not callable" in text:
         remedy = f"--arg passes {names[0]} as text. Name a function that builds the dataset."
-        if "transform" in names:
-            remedy = f"--arg passes it as text. Write --transform {job.args['transform']}"
+        if named := next((name for name in names if name.startswith("transform")), None):
+            remedy = f"--arg passes it as text. Write --transform {job.args[named]}"
     elif len(errors) < _MIN_SAMPLES or exhausted_resource(text):  # as with a stream's first
         return None
     elif "'NoneType' object is not callable" in text and not (job.command or job.transform):

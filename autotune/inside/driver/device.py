@@ -86,7 +86,6 @@ class Cuda(Device):
 
     def __init__(self, handle: torch.device) -> None:
         super().__init__(handle)
-        torch.cuda.set_device(handle)
         # Read the free memory, which leaves out our CUDA context and other processes. Add what
         # the user's module has already put on the device, since the peak will count it too.
         free_bytes, self._total_bytes = torch.cuda.mem_get_info(handle)
@@ -104,6 +103,11 @@ class Cuda(Device):
             free_bytes=self._free_bytes,
             uuid=str(uuid) if uuid else None,
             visible_count=torch.cuda.device_count(),
+            also_used=tuple(
+                f"cuda:{index}"
+                for index in range(torch.cuda.device_count())
+                if index != self.handle.index and torch.cuda.memory_reserved(index)
+            ),
         )
 
     def mark(self) -> Any:
@@ -193,11 +197,16 @@ def broken_installation(error: BaseException) -> UsageError | None:
     return None
 
 
-def open_script_device(kind: str) -> Device:
-    """Open the device that a script has chosen by itself."""
-    if kind == "cpu":
-        return Device(torch.device("cpu"), cuda_problem())
-    return open_device(f"cuda:{torch.cuda.current_device()}" if kind == "cuda" else kind)
+def open_script_device(name: str) -> Device:
+    """Open the device that a script has chosen by itself, and leave its current one alone."""
+    handle = torch.device(name)
+    if handle.type == "cpu":
+        return Device(handle, cuda_problem())
+    if handle.type != "cuda":
+        return open_device(handle.type)
+    return Cuda(
+        torch.device("cuda", torch.cuda.current_device()) if handle.index is None else handle
+    )
 
 
 def open_device(requested: str | None, local_rank: int = 0) -> Device:
@@ -222,6 +231,7 @@ def open_device(requested: str | None, local_rank: int = 0) -> Device:
     handle = torch.device(kind, index)
     if kind == "cuda":
         try:
+            torch.cuda.set_device(handle)
             return Cuda(handle)
         except RuntimeError as error:
             raise broken_installation(error) or error from None

@@ -26,9 +26,8 @@ ResultT = TypeVar("ResultT")
 # Yields each batch that the training loop is to run a step on, and returns a result.
 Steps = Generator[Any, None, ResultT]
 _WARMING_STEPS = 2
-_OPTIMIZER_BUDGET_SHARE = 0.25  # of one that is stated
 # A GradScaler skips up to 16 steps.
-_MIN_TRIES_FOR_OPTIMIZER, _MIN_WAIT_FOR_OPTIMIZER_S, _MAX_WAIT_FOR_OPTIMIZER_S = 20, 2.0, 30.0
+_MIN_TRIES_FOR_OPTIMIZER, _MIN_WAIT_FOR_OPTIMIZER_S = 20, 2.0
 _REMEMBERED_BATCHES = 8  # the host may be this far ahead of a kernel that fails
 
 
@@ -163,18 +162,13 @@ class Driver:
 
     def count_accumulation(self, batch: Any) -> Steps[None]:
         """Repeat a batch until a script's optimizer steps have shown how many each takes."""
-        deadline = self.now_s() + self._optimizer_wait_s
+        deadline = self.now_s() + optimizers.wait_s(self.job.budget)
         while True:
             is_late = self.now_s() > deadline or batch is None
             is_unknown, is_late = self.ranks.any(not optimizers.is_counted, is_late)
             if is_late or not is_unknown:
                 return
             yield from self.step(batches.shallow_copy(batch), 1, None)
-
-    @property
-    def _optimizer_wait_s(self) -> float:
-        budget_s = self.job.budget
-        return _OPTIMIZER_BUDGET_SHARE * budget_s if budget_s else _MAX_WAIT_FOR_OPTIMIZER_S
 
     def step_until_optimizer_does(self, batch: Any, samples: int, size: int | None) -> Steps[None]:
         """Repeat a batch until the optimizer has really stepped, and so has allocated its state."""
@@ -188,7 +182,7 @@ class Driver:
             is_enough &= (
                 tries >= _MIN_TRIES_FOR_OPTIMIZER * self.accumulation or not optimizers.exists
             )
-            is_late = waited_s > self._optimizer_wait_s or not self.has_real_steps
+            is_late = waited_s > optimizers.wait_s(self.job.budget) or not self.has_real_steps
             if self.ranks.any(self.optimizer_stepped or is_enough or is_late)[0]:
                 break
             yield from self.step(batches.shallow_copy(batch), samples, size)

@@ -1,7 +1,9 @@
 """Whether this process has an optimizer, and how many batches make one of its steps."""
 
 import sys
+import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,14 +11,17 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from autotune.inside.patching import around
 from autotune.wire.frames import frames_of, user_location
+from autotune.wire.replies import ScriptFacts
 
-_ENOUGH_STEPS = 4
+_ENOUGH_STEPS, _WATCHED_WEIGHTS = 4, 8
+_BUDGET_SHARE, _MAX_WAIT_S = 0.25, 30.0
 
 
 class OptimizerWatch:
     def __init__(self) -> None:
         self.exists = self.has_stepped = self._is_installed = False
         self.stepped_at: str | None = None
+        self._latest: weakref.ref[Optimizer] | None = None
         self._batches = self._passes = self._passes_since_step = 0
         self._passes_by_step: list[int] = []
 
@@ -28,9 +33,31 @@ class OptimizerWatch:
         around(torch.amp.GradScaler, "step", self._scaled_step)
         register_optimizer_step_post_hook(self._stepped)
 
-    def _built(self, own: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
-        own(*arguments, **keywords)
-        self.exists = True
+    def _built(
+        self, own: Callable[..., None], optimizer: Optimizer, /, *arguments: Any, **keywords: Any
+    ) -> None:
+        own(optimizer, *arguments, **keywords)
+        self.exists, self._latest = True, weakref.ref(optimizer)
+
+    def _some_weights(self) -> list[torch.Tensor]:
+        optimizer = self._latest and self._latest()
+        return list(optimizer.param_groups[0]["params"][:_WATCHED_WEIGHTS]) if optimizer else []
+
+    def weights_version(self) -> int | None:
+        """Return a number that changes when the latest optimizer's weights do."""
+        weights = self._some_weights()
+        return sum(one._version for one in weights) if weights else None
+
+    def weights_device(self) -> torch.device | None:
+        return next((one.device for one in self._some_weights()), None)
+
+    @staticmethod
+    def wait_s(budget_s: float | None) -> float:
+        """Return how long a step is waited for, under a budget that the user may have stated."""
+        return _BUDGET_SHARE * budget_s if budget_s else _MAX_WAIT_S
+
+    def counted_in(self, facts: ScriptFacts) -> ScriptFacts:
+        return replace(facts, accumulation=self.accumulation, optimizer_at=self.stepped_at)
 
     def _scaled_step(self, own: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """A step that the scaler skips has still used up its batches."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import distributed
 
+from autotune.core.errors import LoopNotHeld, headline
 from autotune.core.job import Job
 from autotune.inside.hooks.other_work import is_distributed
 from autotune.wire.heartbeat import Heartbeat, Phase
@@ -52,7 +53,13 @@ class Ranks:
         if self.size > 1:
             heartbeat.phase = Phase.SYNCING
             # Vote on the CPU, so that a vote never waits for the GPU.
-            self._group: Any = distributed.new_group(backend="gloo", timeout=_NEVER)
+            try:
+                self._group: Any = distributed.new_group(backend="gloo", timeout=_NEVER)
+            except RuntimeError as error:
+                raise LoopNotHeld(
+                    f"The ranks cannot reach each other through gloo: {headline(str(error))}.",
+                    "Set GLOO_SOCKET_IFNAME to the network interface that joins the nodes.",
+                ) from None
 
     def any(self, *flags: bool) -> list[bool]:
         """Return, for each flag, whether it is true on any rank."""

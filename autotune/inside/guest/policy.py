@@ -47,6 +47,7 @@ from autotune.wire.frames import frames_of, user_location
 from autotune.wire.heartbeat import Phase
 
 _quietly = contextlib.suppress(Exception)
+_UNFED_STEPS = 3
 _inherited: list[Ledger] = []  # they may hold CUDA events, which a forked process must not free
 
 
@@ -103,7 +104,7 @@ class Guest(Policy):
         self._applied: dict[int | None, real_run.Applied] = {}  # by its place among the others
         self._skip_watches = ByIdentity[skipping.SkipWatch]()  # by iterator, until the first step
         self._replacements = ByIdentity[Iterator[Any]]()  # by the iterator that the script holds
-        self._has_stepped = False
+        self._has_stepped, self._unfed_steps = False, 0
         self._lock = threading.RLock()
 
     def built(self, loader: TorchLoader, state: LoaderState) -> None:
@@ -118,7 +119,7 @@ class Guest(Policy):
     def stepped(self, step: Step) -> None:
         if step.batches and not self._has_stepped:
             self._has_stepped, self._skip_watches = True, ByIdentity()
-        if not (trainer := self._trainer):
+        if not (trainer := self._trainer or self._trainer_without_loader()):
             return
         trainer.heartbeat.progress += 1
         if not trainer.counters.has_stepped:
@@ -131,6 +132,15 @@ class Guest(Policy):
             is_missed = not row.is_tuned and (self._is_late[row] or not is_found)
             if is_missed and self._plan.wishes.changes_anything:
                 trainer.note(real_run.Unrecognised(row.use.location))
+
+    def _trainer_without_loader(self) -> WatchedTrainer | None:
+        """A script that makes its own batches is watched from its steps. A few may be a warm-up."""
+        self._unfed_steps += 1
+        is_due = self._unfed_steps == _UNFED_STEPS and self._plan.folder
+        if is_due and not (is_being_spawned() or is_a_trainers_helper()):
+            with self._lock:
+                self._trainer = self._trainer or WatchedTrainer(Path(self._plan.folder or ""))
+        return self._trainer
 
     def iterate(self, own: Iterate, loader: TorchLoader, state: LoaderState) -> Iterator[Any]:
         row = skip_watch = None
@@ -201,6 +211,8 @@ class Guest(Policy):
         if not (self._trainer or state.is_tuned) and is_a_trainers_helper():
             return None
         self._trainer = trainer = self._trainer or WatchedTrainer(Path(self._plan.folder))
+        with _quietly:
+            trainer.note_collective_timeout()
         if applied:
             self._note_applied(applied)
         row = follower.ledger.row(state)

@@ -98,6 +98,13 @@ class WatchedTrainer:
         atexit.register(self._end)
         multiprocessing.util.Finalize(None, self._end, exitpriority=100)
 
+    def note_collective_timeout(self) -> None:
+        """Torch has no public way to read it."""
+        group: Any = distributed.group.WORLD if is_distributed() else None
+        backends = [group._get_backend(device) for device in group._device_types] if group else []
+        timeouts_s = [one.options._timeout.total_seconds() for one in backends]
+        self.counters.collective_timeout_s = int(min(timeouts_s, default=0))
+
     def _add_heartbeats(self) -> HeartbeatFile:
         heartbeats = self._files.channels.channel(self.counters.channels)
         self.counters.channels += 1

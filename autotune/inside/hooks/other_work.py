@@ -32,6 +32,10 @@ def is_distributed() -> bool:
     return distributed.is_available() and distributed.is_initialized()
 
 
+def world_size() -> int:
+    return distributed.get_world_size() if is_distributed() else 1
+
+
 def _this_process(has_stepped: bool) -> _Trainer:
     rank = "/".join(os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK"))
     launch = os.environ.get("TORCHELASTIC_ERROR_FILE")  # its run id is often the default one

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from torch.utils.data import DataLoader
 
+from autotune.inside.hooks.look_alikes import follow_look_alikes
 from autotune.inside.hooks.settings import TorchLoader
 from autotune.inside.hooks.steps import StepHooks
 from autotune.inside.patching import around
@@ -92,6 +93,7 @@ def install_hooks(hooks: Hooks) -> None:
     patch(DataLoader)
     around(DataLoader, "_get_iterator", get_iterator)
     DataLoader.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment,method-assign]
+    follow_look_alikes(hooks.built)
     StepHooks(hooks.begin_backward, hooks.backward).install()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from autotune.core.errors import UsageError
+from autotune.core.errors import LoopNotHeld
 from autotune.wire import requests
 from autotune.wire.requests import MirroredEpoch, Order, Thinning, UnreadBatches
 
@@ -83,7 +83,7 @@ class IndexSource:
         else:
             first_epoch = islice(self.sampler, start, None)
         if self.may_run_out and isinstance(self.sampler, Iterator):
-            return chain(map(self._remembering, first_epoch), self._replayed())
+            first_epoch = map(self._remembering, first_epoch)
         return chain(first_epoch, self._later_epochs())
 
     def _remembering(self, item: Any) -> Any:
@@ -91,17 +91,17 @@ class IndexSource:
             self._first_items.append(item)
         return item
 
-    def _replayed(self) -> Iterator[Any]:
-        while self._first_items:
-            yield from self._first_items
-
     def _later_epochs(self) -> Iterator[Any]:
+        """A sampler that is its own iterator may start anew in ``__iter__``, or stay used up."""
         while True:
             items = iter(self.sampler)
-            if not (first := list(islice(items, 1))):
+            if first := list(islice(items, 1)):
+                yield from chain(first, items)
+            elif self._first_items:
+                yield from self._first_items
+            else:
                 remedy = "Have its __iter__ start anew each time, or never end."
-                raise UsageError("The sampler is empty when it is iterated again.", remedy)
-            yield from chain(first, items)
+                raise LoopNotHeld("The sampler is empty when it is iterated again.", remedy)
 
     def batches(self, start: int, batch_size: int | None) -> Iterator[Any]:
         """Yield full batches without end; ``start`` counts the sampler's items."""

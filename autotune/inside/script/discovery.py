@@ -9,14 +9,15 @@ from typing import Any
 import torch
 
 from autotune.core.errors import UsageError
-from autotune.core.units import counted
 from autotune.inside.guest.applying import candidate, take_in_edits
 from autotune.inside.hooks.batch_references import BatchReferences
 from autotune.inside.hooks.follower import follower
 from autotune.inside.hooks.ledger import LoaderState, Match, Step
+from autotune.inside.hooks.look_alikes import StandIn
 from autotune.inside.hooks.patches import new_iterator
 from autotune.inside.hooks.settings import Iterate, TorchLoader
 from autotune.inside.loader.samplers import never_ends
+from autotune.inside.script.unseen_steps import unseen_steps
 from autotune.wire.applying import LoaderMark
 from autotune.wire.frames import frames_of, is_at, user_location
 from autotune.wire.replies import ScriptFacts
@@ -26,6 +27,8 @@ _STEPS_WATCHED = 3
 _MAX_FETCHED_AHEAD = 1  # beyond this, an iteration that ends before any step was not for training
 _MAX_DROPPED_BY_CHANCE = 2  # as by a look at the data, or a copy to the device
 _MIN_UNFED_STEPS, _UNFED_S = 3, 5.0
+_MAX_PASSES_WITHOUT_STEPS, _LONGEST_PASS_S = 4, 1800.0  # as for statistics of the data
+_MANY_BATCHES = 100  # times those of a step
 _UNFED_WITH_A_LOADER_S = 30.0  # the steps may be a warm-up, or a search for a batch size
 
 
@@ -33,9 +36,10 @@ class Discovery:
     """Reads the ledger during a script's first steps. ``stated`` is the value of --loader."""
 
     def __init__(self, stated: str | None, hang_timeout_s: float | None) -> None:
-        self._stated, self._least_unfed_s = stated, hang_timeout_s or 0.0
+        self._stated, self._least_wait_s = stated, hang_timeout_s or 0.0
+        self._first_batch_at: dict[LoaderMark, float] = {}  # since the last step
         self._steps: list[Counter[LoaderMark]] = []
-        self._device = "cpu"
+        self.device = "cpu"  # of the loss
         self._latest: dict[LoaderMark, tuple[LoaderState, TorchLoader, Iterate]] = {}
         self._earlier: dict[LoaderMark, int] = {}  # iterations, up to the last not trained on
         self._unfed_steps, self._unfed_since = 0, 0.0
@@ -57,16 +61,41 @@ class Discovery:
             self._before_first_step[mark] = BatchReferences()
 
     def delivered(self, mark: LoaderMark, batch: Any) -> None:
-        """A thread that fetches ahead skips nothing."""
-        if not self._steps and threading.current_thread() is threading.main_thread():
+        """Raise UsageError if batches keep coming, and it is not known whether they train."""
+        is_main = threading.current_thread() is threading.main_thread()  # others skip nothing
+        if is_main and not self._steps:
             self._before_first_step[mark].add(batch)
+        per_step = max((step[mark] for step in self._steps), default=0)
+        is_trained_on_or_unknown = per_step or not self._steps
+        if torch.is_grad_enabled() and is_trained_on_or_unknown and not unseen_steps.loader:
+            self._require_steps(mark, per_step)
+
+    def _require_steps(self, mark: LoaderMark, per_step: int) -> None:
+        """Steps that stop while the batches go on were recorded, and are now replayed."""
+        now, location = time.monotonic(), self._latest[mark][0].site.location
+        waited_s = now - self._first_batch_at.setdefault(mark, now)
+        if waited_s < max(self._least_wait_s, _UNFED_S):
+            return
+        is_epoch_after_epoch = follower.ledger.iterations[mark] > _MAX_PASSES_WITHOUT_STEPS
+        are_many = follower.ledger.waiting[mark] > _MANY_BATCHES * max(1, per_step)
+        is_stated = bool(self._stated and is_at(location, self._stated))
+        is_overdue = is_epoch_after_epoch or waited_s > _UNFED_WITH_A_LOADER_S
+        if (self._unfed_steps and (are_many or is_epoch_after_epoch)) or (is_stated and is_overdue):
+            unseen_steps.loader, self._earlier[mark], self._steps = mark, 0, []
+            self._before_first_step[mark] = BatchReferences()
+            follower.ledger.waiting.clear()
+        elif is_epoch_after_epoch or waited_s > max(self._least_wait_s, _LONGEST_PASS_S):
+            raise UsageError(
+                f"The script reads the loader at {location}, and no backward pass follows.",
+                f"If it does train on those batches, pass --loader {location}. If it only prepares "
+                "them, read them under torch.no_grad(), or give a --hang-timeout that outlasts it.",
+            )
 
     def ended(self, mark: LoaderMark) -> None:
         if not self._steps and follower.ledger.waiting[mark] > _MAX_FETCHED_AHEAD:
             self._earlier[mark] = follower.ledger.iterations[mark]
 
     def stepped(self, step: Step) -> None:
-        """Raise UsageError once it is clear that no loader feeds the steps."""
         for mark in () if self._steps else step.batches:
             self._at_first_step[mark] = self._before_first_step[mark].now()
             if self._earlier.get(mark) == follower.ledger.iterations[mark]:  # only fetched ahead
@@ -75,23 +104,20 @@ class Discovery:
             self._steps.append(step.batches)
         tensors = step.tensors
         first = tensors if isinstance(tensors, torch.Tensor) else next(iter(tensors), None)
-        self._device = getattr(first, "device", torch.device("cpu")).type
-        self._count_unfed(is_fed=bool(step.batches))
-
-    def _count_unfed(self, is_fed: bool) -> None:
-        if is_fed or not self._unfed_steps:
+        self.device = str(getattr(first, "device", None) or self.device)
+        if step.batches or not self._unfed_steps:
             self._unfed_steps, self._unfed_since = 0, time.monotonic()
         self._unfed_steps += 1
-        wait_s = max(self._least_unfed_s, _UNFED_WITH_A_LOADER_S if self.has_loader else _UNFED_S)
-        if self._unfed_steps >= _MIN_UNFED_STEPS and time.monotonic() - self._unfed_since >= wait_s:
-            steps = counted(self._unfed_steps, "step")
-            raise UsageError(
-                f"The script has taken {steps}, and no DataLoader feeds them.",
-                "dltune tunes a torch DataLoader, so read the batches through one. If these steps "
-                "are only a warm-up, give a --hang-timeout that outlasts it.",
-            )
+        self._first_batch_at.clear()
 
-    def facts(self, has_ended: bool = False) -> ScriptFacts | None:
+    @property
+    def is_unfed(self) -> bool:
+        """Whether it is clear that no loader feeds the steps."""
+        wait_s = max(self._least_wait_s, _UNFED_WITH_A_LOADER_S if self.has_loader else _UNFED_S)
+        is_late = time.monotonic() - self._unfed_since >= wait_s
+        return self._unfed_steps >= _MIN_UNFED_STEPS and is_late
+
+    def found(self, has_ended: bool) -> tuple[ScriptFacts, TorchLoader] | None:
         """Describe the loader to tune, once that is clear."""
         if not self._steps or (len(self._steps) < _STEPS_WATCHED and not has_ended):
             return None
@@ -101,23 +127,25 @@ class Discovery:
         state, loader, own = self._latest[self._chosen(trained_on).mark]
         self._latest = {}  # so that the script can drop its loaders
         take_in_edits(loader, state)
-        return ScriptFacts(
+        facts = ScriptFacts(
             location=state.site.location,
             mark=state.mark,
             loader_key=state.key,
-            device=self._device,
+            device=self.device,
             batches_per_step=per_step[state.mark],
             iterated_at=self._loops[state.mark],
             skipped_batches=self._skipped(state.mark, per_step[state.mark]),
             has_saved_state=self._has_saved_state[state.mark],
             earlier_iterations=self._earlier.get(state.mark, 0),
             also_trained_on=tuple(other.key for other in trained_on if other is not state),
-            never_ends=never_ends(loader),
-            makes_own_iterators=own is new_iterator,
+            never_ends=never_ends(loader) and not isinstance(loader, StandIn),
+            makes_own_iterators=own is new_iterator or isinstance(loader, StandIn),
             has_inner_loader=self.has_inner_loader and not state.own.num_workers,
             compiles=_has_compiled(),
             under_run=candidate(loader, state) if state.is_tuned else None,
+            batches_are_steps=unseen_steps.loader == state.mark,
         )
+        return facts, loader
 
     def _skipped(self, mark: LoaderMark, per_step: int) -> int:
         """Batches that it has only fetched ahead are still alive at its first step."""

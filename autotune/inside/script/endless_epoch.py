@@ -15,7 +15,8 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from autotune.core import placeholders
-from autotune.core.errors import exhausted_resource
+from autotune.core.commands import Options
+from autotune.core.errors import LoopNotHeld, exhausted_resource
 from autotune.frameworks.argparse import record_parsers
 from autotune.inside.batches import shallow_copy
 from autotune.inside.checks.setup_mistakes import setup_mistake
@@ -42,13 +43,14 @@ from autotune.inside.script.policy import (
     ScriptIterator,
     ScriptPolicy,
     has_training_begun,
+    own_device,
     stop_uploads,
 )
 from autotune.inside.serve import failure, serve
 from autotune.wire.applying import LoaderMark
 from autotune.wire.frames import describe
 from autotune.wire.heartbeat import Phase
-from autotune.wire.messages import Launch
+from autotune.wire.messages import FED_FILE, Launch
 from autotune.wire.replies import RankError, ScriptEnded, ScriptFacts
 
 # What len(loader) reports: frameworks count their steps from it, and a trial needs many.
@@ -90,10 +92,22 @@ class EndlessEpoch(ScriptPolicy):
         if self._steps == 1:
             announce_trainer(has_stepped=True)
         if not self._facts:
-            with self.ending_if_refused():
-                self._discovery.stepped(step)
+            self._discovery.stepped(step)
+            self._require_batches(step)
         if self._driver:
             self._driver.losses.add_loss(step.tensors)
+
+    def _require_batches(self, step: Step) -> None:
+        """Trials hand out batches, so each rank's steps must wait for those of its own loader."""
+        self.connect()
+        fed = self._launch.folder / FED_FILE
+        if step.batches:
+            fed.touch()
+        is_fed_by_another = not follower.ledger.has_stepped and self._steps > 1 and fed.exists()
+        if is_fed_by_another:
+            self.end(LoopNotHeld("One rank reads the batches of the others.", "").as_reply())
+        if self._discovery.is_unfed:
+            self.end(LoopNotHeld("No DataLoader feeds its steps.", "").as_reply())
 
     def iterate(self, own: Iterate, loader: TorchLoader, state: LoaderState) -> Iterator[Any]:
         if is_being_spawned():  # a worker's import of the script reads it
@@ -141,18 +155,22 @@ class EndlessEpoch(ScriptPolicy):
     def on_end(self) -> object:
         """Say how many batches the script took, so that the next launch can hold it back."""
         with self.ending_if_refused():
-            facts = self._facts or self._discovery.facts(has_ended=True)
+            facts = self._facts or self._found_facts(has_ended=True)
         if not (facts and self._launch.briefing.facts):  # only this launch saw the true length
-            return ScriptEnded(self._steps, facts and _with_accumulation(facts))
+            return ScriptEnded(self._steps, facts and optimizers.counted_in(facts))
         taken = self._delivered
         if facts.max_batches:  # sooner than before, as with early stopping
             taken //= 2
         return ScriptEnded(self._steps, replace(facts, max_batches=max(1, taken)))
 
+    def _found_facts(self, has_ended: bool) -> ScriptFacts | None:
+        found = self._discovery.found(has_ended)
+        return found[0] if found else None
+
     def _next(self, batches: _Batches) -> Any:
         if not self._facts:
             with self.ending_if_refused():
-                self._facts = self._discovery.facts()
+                self._facts = self._found_facts(has_ended=False)
         batches.is_served = batches.is_served or self._is_training(batches.state)
         if not batches.is_served:
             return self._other_next(batches)
@@ -180,7 +198,8 @@ class EndlessEpoch(ScriptPolicy):
         try:
             batch = next(batches.own)
             if not self._facts:
-                self._discovery.delivered(batches.state.mark, batch)
+                with self.ending_if_refused():
+                    self._discovery.delivered(batches.state.mark, batch)
                 if self._steps and not optimizers.is_counted:
                     self._spare_batches[batches.state.mark] = shallow_copy(batch)
             return batch
@@ -212,14 +231,16 @@ class EndlessEpoch(ScriptPolicy):
             spare, self._spare_batches = self._spare_batches.get(self._facts.mark), {}
             yield from driver.count_accumulation(spare)
             del spare
-            driver.script = self._facts = _with_accumulation(self._facts)
-        yield from serve(driver, True, script_handles(driver, self._facts.location, self._parsers))
+            driver.script = self._facts = optimizers.counted_in(self._facts)
+        facts = self._facts
+        options = Options(driver.loader.own_settings(), driver.ranks.size, facts.accumulation or 1)
+        yield from serve(driver, True, script_handles(options, facts.location, self._parsers))
 
     def _new_driver(self, template: TorchLoader, own_iter: Iterate) -> Driver:
         assert self._facts is not None
         link = self.connect()
         with self.ending_if_refused():
-            device = open_script_device(self._facts.device)
+            device = open_script_device(own_device(self._facts))
             iterate = DataLoader.__iter__ if own_iter is new_iterator else own_iter
             loader = wrap(template, link.heartbeats, iterate=iterate)
         if isinstance(loader, IndexedLoader):
@@ -229,11 +250,8 @@ class EndlessEpoch(ScriptPolicy):
             batching = template.batch_sampler
             first_batch = next(iter(batching or ()), ())
             loader.stated_batch_size = getattr(batching, "batch_size", len(first_batch))
-        return Driver(self.job, link, loader, device, self._facts)
-
-
-def _with_accumulation(facts: ScriptFacts) -> ScriptFacts:
-    return replace(facts, accumulation=optimizers.accumulation, optimizer_at=optimizers.stepped_at)
+        with self.ending_if_refused():
+            return Driver(self.job, link, loader, device, self._facts)
 
 
 class _RefusesSetupMistakes(ReadWrapper):

@@ -16,6 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 from torch import distributed
 
 from autotune.core.errors import UsageError
@@ -34,6 +35,7 @@ from autotune.inside.link import Link
 from autotune.inside.loader.base import END
 from autotune.inside.patching import around, when_imported
 from autotune.inside.script.data_parallel import ParallelWatch
+from autotune.inside.script.unseen_steps import unseen_steps
 from autotune.wire.applying import Sought
 from autotune.wire.frames import Raised, describe, frames_of, running_frames
 from autotune.wire.heartbeat import Phase
@@ -48,11 +50,15 @@ class ScriptPolicy(Policy, ABC):
         self._launch, self.job = launch, Job(**launch.job)
         self.sought = launch.briefing.sought or Sought(location=self.job.loader)
         self.link: Link | None = None
+        self._links: list[Link] = []  # an earlier one stays open, or the rank would seem dead
+        self._rank = 0
         self.is_first_on_node, self.ranks_on_node = True, 1
         self.is_past_backward = False  # since the last training batch
         self.parallel = ParallelWatch(follower.begin_backward)
         self._to_skip = launch.briefing.facts.skipped_batches if launch.briefing.facts else 0
         self._skipped_batch: Any = END
+        if (facts := launch.briefing.facts) and facts.batches_are_steps:
+            unseen_steps.loader = facts.mark
         self._exit: BaseException | Raised | None = None
 
     @classmethod
@@ -78,24 +84,39 @@ class ScriptPolicy(Policy, ABC):
 
     def connect(self) -> Link:
         """Return this process's link. A rank that the script has forked makes its own."""
-        if self.link is None or self.link.pid != os.getpid():
-            ranks = distributed.get_world_size() if is_distributed() else 1
-            on_node = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or ranks // self.job.nnodes
-            on_node = max(1, min(ranks, on_node))
-            rank = distributed.get_rank() if is_distributed() else 0
-            with contextlib.suppress(FileExistsError):
-                (self._launch.folder / BEGAN_FILE).touch(exist_ok=False)
-            self.link = Link(self._launch.folder, rank, on_node)
-            self.is_first_on_node, self.ranks_on_node = not rank % on_node, on_node
-            follower.ledger.shown = self.link.heartbeats.instructions
+        rank, on_node = self._place()
+        is_new_process = self.link is None or self.link.pid != os.getpid()
+        # A script may look at a batch before its ranks have joined.
+        if (
+            self.link
+            and not is_new_process
+            and self.ranks_on_node >= on_node
+            and self._rank >= rank
+        ):
+            return self.link
+        with contextlib.suppress(FileExistsError):
+            (self._launch.folder / BEGAN_FILE).touch(exist_ok=False)
+        self._links.append(link := Link(self._launch.folder, rank, on_node))
+        self.link, self._rank = link, rank
+        self.is_first_on_node, self.ranks_on_node = not rank % on_node, on_node
+        follower.ledger.shown = link.heartbeats.instructions
+        if is_new_process:
             deaths.install()
             sys.excepthook = self._report_exception
             around(sys, "exit", self._note_exit)
             atexit.register(self._report_end)
             # A rank that multiprocessing started runs no atexit handler.
             multiprocessing.util.Finalize(None, self._report_end, exitpriority=100)
-            self.on_connect(self.link)
-        return self.link
+        self.on_connect(link)
+        return link
+
+    def _place(self) -> tuple[int, int]:
+        """Return this process's rank, and how many ranks the node has."""
+        if not is_distributed():
+            return 0, 1
+        ranks = distributed.get_world_size()
+        on_node = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or ranks // self.job.nnodes
+        return distributed.get_rank(), max(1, min(ranks // self.job.nnodes, on_node))
 
     def apply_if_other(self, loader: TorchLoader, state: LoaderState) -> None:
         """Give one of the other loaders its settings, as `run` does."""
@@ -166,6 +187,16 @@ class ScriptPolicy(Policy, ABC):
         os._exit(1)
 
 
+def own_device(facts: ScriptFacts) -> str:
+    """The facts name the first rank's device. Each rank has its model on a card of its own."""
+    kind, _, index = facts.device.partition(":")
+    if not (index and is_distributed()):
+        return facts.device
+    held = (n for n in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(n))
+    fullest = max(held, key=torch.cuda.memory_reserved, default=None) if kind == "cuda" else None
+    return kind if fullest is None else f"{kind}:{fullest}"
+
+
 def has_training_begun(facts: ScriptFacts) -> bool:
     """A script may first iterate its training loader for something else, such as statistics."""
     return follower.ledger.iterations[facts.mark] > facts.earlier_iterations
@@ -188,11 +219,15 @@ class ScriptIterator:
         self._get_next, self.loader, self.state = get_next, loader, state
         self.row = follower.ledger.row(state)
         self.own: Iterator[Any] | None = None
+        self._has_delivered = False
 
     def __iter__(self) -> ScriptIterator:
         return self
 
     def __next__(self) -> Any:
+        if not self.state.is_inner:
+            unseen_steps.before_batch(self.state.mark, is_first=not self._has_delivered)
+        self._has_delivered = True
         try:
             batch = self._get_next(self)
         except StopIteration:

@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Any
 
 from autotune.core.answers import Answer
-from autotune.core.errors import GuardRefused, UsageError
+from autotune.core.errors import GuardRefused, LoopNotHeld, UsageError
 from autotune.core.job import Job, differing_options
 from autotune.core.record import Record
 from autotune.core.resources import Host, Usage
@@ -77,7 +77,8 @@ class Cluster(Node):
             node, reply = received
             if isinstance(reply.content, Refused):
                 told = reply.content
-                error = GuardRefused if told.is_held_back else UsageError
+                error = LoopNotHeld if told.may_be_ours else UsageError
+                error = GuardRefused if told.is_held_back else error
                 message = f"On node {node}: {told.message}"
                 raise error(message, told.remedy, told.user_traceback, told.location)
             if isinstance(reply.content, Attempt):

@@ -20,6 +20,7 @@ from autotune.core.job import Job
 from autotune.core.resources import Host
 from autotune.launch.network.destinations import NodeAddresses
 from autotune.launch.process_tree import ProcessTree
+from autotune.monitor.limits import step_tasks, tasks_on_node
 from autotune.wire.messages import Briefing, Joined, NodeMessage, NodeTrouble, Rendezvous
 from autotune.wire.settings import Settings
 
@@ -29,6 +30,7 @@ _JOIN_SHARE = 0.5  # of the budget, at most
 _POLL_S = 0.05
 _FLUSH_S = 15.0
 _DEFAULT_PORT = 29450  # not torchrun's, which a script's own launcher may be using
+_PORTS_FOR_JOBS = 4000  # below it
 
 
 @dataclass(frozen=True)
@@ -154,23 +156,32 @@ def _first_host(node_list: str) -> str:
 
 
 def placed(job: Job, environ: Mapping[str, str]) -> Job:
-    """Return the job with its node count, node rank and endpoint all known."""
-    nodes = job.nnodes
-    # Use the step's node count, not the job's: only srun starts the command on every node.
-    if job.nproc_per_node and "nnodes" not in job.model_fields_set:
+    """Return the job with its node count, node rank and endpoint all known.
+
+    Where srun starts a script once for each rank, each task takes part as a node of one rank.
+    """
+    nodes, tasks = job.nnodes, step_tasks(environ)
+    # Use the step's counts, not the job's: only srun starts the command on every node.
+    if "nnodes" not in job.model_fields_set and job.nproc_per_node:
         nodes = int(environ.get("SLURM_STEP_NUM_NODES") or 1)
+    elif "nnodes" not in job.model_fields_set and job.command:
+        nodes = tasks
     if nodes == 1:
         return job.model_copy(update={"node_rank": None, "rdzv_endpoint": None})
-    node_rank = environ.get("SLURM_NODEID") if job.node_rank is None else job.node_rank
+    share_nodes = nodes == tasks and tasks_on_node(environ) > 1
+    own_number = environ.get("SLURM_PROCID" if share_nodes else "SLURM_NODEID")
+    node_rank = own_number if job.node_rank is None else job.node_rank
     node_list = environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST", "")
     endpoint = job.rdzv_endpoint or environ.get("MASTER_ADDR") or _first_host(node_list)
+    job_id = environ.get("SLURM_JOB_ID", "") if share_nodes else ""  # other jobs may be there too
+    port = _DEFAULT_PORT - (int(job_id) % _PORTS_FOR_JOBS if job_id.isdecimal() else 0)
     if node_rank is None or not endpoint:
         raise UsageError(
             f"This job has {nodes} nodes, but this node's rank or node 0's address is not known.",
             "Pass --node-rank N and --rdzv-endpoint HOST:PORT on each node, or use srun.",
         )
     parts = re.fullmatch(r"(?:\[(.+)\]|([^:]+))(?::(\d{1,5}))?", endpoint)
-    if not parts or not 0 < int(parts[3] or _DEFAULT_PORT) < 2**16:
+    if not parts or not 0 < int(parts[3] or port) < 2**16:
         raise UsageError(f"--rdzv-endpoint '{endpoint}' is not valid.", "Write HOST:PORT.")
-    endpoint = f"{parts[1] or parts[2]}:{parts[3] or _DEFAULT_PORT}"
+    endpoint = f"{parts[1] or parts[2]}:{parts[3] or port}"
     return job.with_options({"nnodes": nodes, "node_rank": node_rank, "rdzv_endpoint": endpoint})

@@ -19,6 +19,7 @@ from autotune.wire.network import Endpoint
 
 Owner = Literal["job", "other", "nobody"]
 _ALLOWED = re.compile(r"(?:\[(.+)\]|([^\[].*)):(\d+)")
+_NCCL_SOCKET = "nccl-socket-"
 _PROCESS_MANAGER = re.compile(r"tcp4://([\d.]+):(\d+)")  # PMIx's, by which MPI's ranks meet
 _REMEMBERED_S = 5.0
 _TABLES = [Path("/proc/net", name) for name in ("tcp", "tcp6", "udp", "udp6")]
@@ -127,6 +128,8 @@ class JobSockets:
         return owner
 
     def _local_owner(self, peer: Endpoint) -> Owner:
+        if not peer.port and self.other_nodes and _NCCL_SOCKET in peer.host:
+            return "job"  # of another task on this machine
         if not peer.port:
             paths = {one.laddr for p in self._processes() for one in _connections(p, "unix")}
             return "job" if peer.host.replace("\0", "@") in paths else "other"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from autotune.core.answers import TrialFailed
-from autotune.core.errors import OutOfTime
+from autotune.core.errors import OutOfTime, UsageError
 from autotune.core.finding import Cause, Origin, errors_in
 from autotune.core.resources import RESOURCES, Owner, Usage
 from autotune.core.sameness import Doubt, Keep
@@ -35,6 +35,20 @@ _BUSY_HOST = 4  # times as long, that the same work may then take
 # Shares of the allowance.
 _SCRIPT_SHARE, _STARTS_SHARE, _MIN_LONG_EPOCH_SHARE, _REPLAY_SHARE = 0.5, 0.25, 0.4, 0.2
 _COMPARISON_SHARE, _COMPARISONS = 0.04, 3  # for each read without workers, and how many are usual
+_ONLY_WATCHED = Skipped(
+    "the workers' data and slow leaks, the longest sample and the last batch: the script was only "
+    "watched"
+)
+
+
+def require_own_epochs(context: Context) -> None:
+    """Call this before the first rehearsal of a script that is only watched."""
+    if not runs_own_epochs(context.setup):
+        raise UsageError(
+            "This script can be tested only in its own epochs, in which it may save files.",
+            "Keep the write guard on and drop --no-whole-run, or pass --whole-run.",
+        )
+    context.log.tell("The script is only watched, with a new launch for each test. That is slower.")
 
 
 class Rehearsal:
@@ -70,6 +84,10 @@ class Rehearsal:
     def run(self) -> result.RehearsalResult:
         """Raises ``RehearsalCutShort`` if the budget ends first."""
         context, seen = self._context, self._seen
+        if seen.setup.job.relaunch:
+            self._of_loader.append(_ONLY_WATCHED)
+            self._check_script(self._others, proves=True)
+            return self._whole_result()
         self._collect(self._check_loader(), self._of_loader)
         earlier = causes_in(self._settled(self._of_loader))
         labels = LabelCheck(context, seen, self._full)
@@ -195,6 +213,8 @@ class Rehearsal:
         if deliveries and deliveries.rebuilds_loader:  # so no worker lasts, whatever the setting
             of_lifetime = [one for one in doubts if one.keep in (Keep.LIFETIME, Keep.NO_RESTARTS)]
             doubts += [replace(one, keep=Keep.READER_KIND) for one in of_lifetime[:1]]
+        if self._script and self._script.workers_grow and self._seen.setup.job.relaunch:
+            doubts.append(Doubt(Keep.NO_PERSISTENCE, "the workers' memory grows with each epoch"))
         return doubts
 
     @property

@@ -106,7 +106,9 @@ def lacks_optimizer_step(seen: Observations, script: ScriptReport | None) -> boo
         script.optimizer_stepped or (script.is_at_exit and not script.loaders[0].cut_to)
     ):
         return False
-    reports = seen.reports
+    reports, facts = seen.reports, seen.setup.workload.script
+    if seen.setup.job.relaunch:
+        return bool(facts and facts.accumulation is None)
     return any(one.has_optimizer for one in reports) and not any(
         one.optimizer_stepped for one in reports
     )
@@ -140,6 +142,10 @@ def coverage(
         is_whole = read >= total
     read = min(read, total or read)
     loaders = script.loaders if script else {}
+    if not reports and 0 in loaders:  # later passes may have met the same samples
+        read = ranks * loaders[0].samples_read
+        read = min(read, total or read)
+        is_whole = is_complete = loaders[0].is_read_whole
     return Coverage(
         samples_read=read,
         dataset_samples=total or (read if is_complete else None),

@@ -11,10 +11,11 @@ from autotune.core import placeholders
 from autotune.core.answers import Answer, Setup, TrialFailed
 from autotune.core.errors import GuardRefused, OutOfTime, headline
 from autotune.core.finding import Cause, Origin, Stall, loader_name, loader_words
-from autotune.core.resources import HOST_MEMORY, RESOURCES, SHARED_MEMORY, Usage
+from autotune.core.resources import HOST_MEMORY, RESOURCES, SHARED_MEMORY, Owner, Usage
 from autotune.core.units import counted, format_size
 from autotune.findings import habits, held_back
 from autotune.findings.deliveries import Deliveries
+from autotune.findings.growth import slope_of
 from autotune.findings.ranks import unequal_steps
 from autotune.findings.worker_proof import doubts_of, is_unsplit
 from autotune.stages.context import Context
@@ -54,6 +55,7 @@ def runs_own_epochs(setup: Setup) -> bool:
 def _first_plan(context: Context, seen: Observations, max_s: float, full: bool) -> RunScript:
     job, settings = seen.setup.job, seen.settings
     batch_s = min((one.last_step_s for one in seen.reports if one.last_step_s), default=0.0)
+    batch_s = batch_s or seen.setup.workload.batch_s or 0.0
     epoch_s, choices = context.pace.script_epoch_s, _EPOCH_STEPS
     if job.ranks > 1:  # use all the time for steps, since one rank may leave out a rare one
         epoch_s, choices = max(epoch_s, max_s / 2 / max(_MIN_EPOCHS, job.epochs)), _RANKS_STEPS
@@ -94,6 +96,9 @@ class ScriptEpochs:
         plan = _first_plan(context, seen, min(max_s, context.budget.left_s / 4), full)
         marks = tuple(one.mark for one in others if proves)
         self._plan = replace(plan, starting_s=starting_s, others=others, proves=marks)
+        if seen.setup.job.relaunch:  # so no loader is read but by the script
+            self._plan = replace(self._plan, survey_s=0.0, starting_s=0.0)
+        self.workers_grow = False
         self.rehearsed: RehearsedScript | None = None
         self.deliveries: ScriptDeliveries | None = None
         self.peak = Usage()
@@ -116,6 +121,8 @@ class ScriptEpochs:
         if not ((report := answer.script) and 0 in report.loaders):
             return
         self.report = report
+        ends, floor = [row for row in answer.readings if row.epoch], HOST_MEMORY.floors.script
+        self.workers_grow = bool(slope_of(ends, HOST_MEMORY.owners[Owner.WORKERS], "epoch", floor))
         yield from self._of_deliveries(answer, report)
         yield from self._habits(report)
         yield from self._full_queues(answer, report)

@@ -5,8 +5,6 @@ from dataclasses import replace
 
 from autotune.core.errors import OutOfTime
 from autotune.core.finding import Cause
-from autotune.core.resources import RESOURCES
-from autotune.core.sameness import Doubt, Keep
 from autotune.findings.worker_proof import doubts_of
 from autotune.stages.search.own_loop import JobSettings, OwnLoop
 from autotune.tune.cost_model import CostModel
@@ -73,21 +71,12 @@ class OtherSettings:
         return replace(settings, others=tuple(given.items()))
 
     def narrow(self, failed: JobSettings, cause: Cause) -> None:
-        """Take fewer workers where a resource ran out. Otherwise give up one change at a time."""
         at_fault = cause.other_loader and cause.other_loader.location
         spaces = [(self.spaces[mark], settings) for mark, settings in failed.others]
         named = [one for one in spaces if one[0].times.location == at_fault]
-        reason = f"that failed a rehearsal with {cause.code}"
         for space, settings in named or spaces:
             self._require_sound(failed.training, space.times.mark, cause)
-            keep = Keep.WORKER_COUNT
-            if settings.persistent_workers > space.times.own.persistent_workers:
-                keep = Keep.NO_PERSISTENCE
-            if cause.code in RESOURCES and settings.num_workers > 1:
-                space = replace(space, max_workers=settings.num_workers // 2)
-            else:
-                space = replace(space, doubts=(Doubt(keep, reason, cause), *space.doubts))
-            self.spaces[space.times.mark] = space
+            self.spaces[space.times.mark] = space.after(cause, settings)
 
     def _require_sound(self, pick: Settings, mark: LoaderMark, cause: Cause) -> None:
         """Raise if a sample also fails with the script's own settings, which read less far."""

@@ -5,16 +5,20 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from autotune.core.answers import TrialFailed
+from autotune.core.answers import Setup, TrialFailed
 from autotune.core.errors import OutOfTime
 from autotune.core.finding import Cause
+from autotune.core.resources import Usage
 from autotune.stages.context import Context
+from autotune.stages.rehearsal.result import RehearsalResult
 from autotune.tune import estimates
+from autotune.tune.cost_model import FORKED_WORKER_BYTES, CostModel
 from autotune.tune.epoch_time import EpochTime, RealRun, scaled
 from autotune.tune.estimates import Measurement
-from autotune.tune.loader_cost import LoaderCost
+from autotune.tune.loader_cost import LoaderCost, RankHost
 from autotune.tune.other_loaders import as_wishes
 from autotune.wire.applying import LoaderMark
+from autotune.wire.replies import SampleCosts
 from autotune.wire.script_epochs import RunScript
 from autotune.wire.settings import Settings
 
@@ -196,6 +200,36 @@ class OwnLoop:
             others=tuple(as_wishes(c.times, given[mark]) for mark, c in costs.items() if c),
         )
         return sized, expected_s
+
+
+def loop_after(
+    context: Context, result: RehearsalResult, model: CostModel, stream_samples: int | None = None
+) -> OwnLoop | None:
+    """Return None unless the rehearsal has trained in the script's own epochs."""
+    if not (script := result.script):
+        return None
+    host = RankHost(model.cpus, lambda one: model.start_s(one) - model.samples.first_read_s)
+    real_run = RealRun(host, script.epochs, context.setup.job.steps_per_epoch, stream_samples)
+    first = scaled(script.times, script.loads, real_run, is_timed=False)
+    bursts = model.burst_batches(script.plan.settings)
+    return OwnLoop(context, script.plan, first, real_run, bursts) if first else None
+
+
+def rough_model(setup: Setup, peak: Usage) -> CostModel:
+    """Return what is known of a script that is only watched: its machine, and its workers' size."""
+    job, workload = setup.job, setup.workload
+    workers = job.ranks_per_node * (workload.own_settings or Settings(None)).num_workers
+    return CostModel(
+        samples=SampleCosts(0, 0.0, 0.0, 0.0, 0.0, None, 0, 0),
+        steps=(),
+        cpus=setup.host.cpus / job.ranks_per_node,
+        epoch_samples=workload.length or estimates.ASSUMED_EPOCH_SAMPLES,
+        reader_bytes=max(0, peak.worker_bytes // workers - FORKED_WORKER_BYTES) if workers else 0,
+        can_pin=workload.device.can_pin,
+        default_start_method=workload.default_start_method,
+        ranks_per_node=job.ranks_per_node,
+        ranks=job.ranks,
+    )
 
 
 def _window(

@@ -15,6 +15,7 @@ from autotune.stages.search.probe import Probe
 from autotune.stages.trials import Trials, Window
 from autotune.tune import estimates, threads
 from autotune.tune.batch_sizes import allowed_sizes
+from autotune.tune.cost_model import CostModel
 from autotune.tune.estimates import Measurement
 from autotune.tune.pooling import BUSY_CPU_SHARE, Pool
 from autotune.tune.selection import Standings
@@ -295,6 +296,18 @@ class Race:
         defaults = Settings(pick.batch_size, drop_last=pick.drop_last)
         frozen = {name: getattr(pick, name) for name in self.space.frozen_knobs}
         return self.space.own or defaults.but(**frozen)
+
+    @property
+    def model(self) -> CostModel:
+        return self.space.model
+
+    @property
+    def stream_samples(self) -> int | None:
+        return self.trials.seen_epoch_samples
+
+    def may_keep(self, own: Settings) -> bool:
+        """No short epoch can gain from a cache that persistent workers keep."""
+        return own == self.space.own and self.space.allows(own) and not self.space.kept_cache
 
     def can_run(self, settings: Settings) -> bool:
         needs_workers = self._probe.reads_need_a_worker and not settings.num_workers

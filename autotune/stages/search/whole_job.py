@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from autotune.core.answers import TrialFailed
 from autotune.core.errors import GuardRefused
@@ -15,19 +15,34 @@ from autotune.stages.context import Context
 from autotune.stages.rehearsal.rehearse import Rehearsal
 from autotune.stages.rehearsal.result import RehearsalCutShort, RehearsalResult
 from autotune.stages.search.other_settings import WORTH_A_CHANGE, OtherSettings
-from autotune.stages.search.own_loop import Difference, JobSettings, OwnLoop
-from autotune.tune.epoch_time import EpochTime, RealRun, scaled
+from autotune.stages.search.own_loop import Difference, JobSettings, OwnLoop, loop_after
+from autotune.tune.cost_model import CostModel
+from autotune.tune.epoch_time import EpochTime
 from autotune.tune.estimates import Estimate
-from autotune.tune.loader_cost import RankHost
 from autotune.tune.other_loaders import OtherSpace, Room, as_wishes
 from autotune.tune.space import HEADROOM
 from autotune.wire.applying import LoaderMark
 from autotune.wire.settings import Settings
 
-if TYPE_CHECKING:  # it imports Optuna, which `check` does without
-    from autotune.stages.search.race import Race
-
 _ATTEMPTS = 4
+
+
+class Search(Protocol):
+    """The search for the tuned loader's settings."""
+
+    @property
+    def model(self) -> CostModel: ...
+
+    @property
+    def stream_samples(self) -> int | None:
+        """Those of an epoch, if a trial has met its end."""
+
+    def baseline(self, pick: Settings) -> Settings: ...
+
+    def can_run(self, settings: Settings) -> bool: ...
+
+    def may_keep(self, own: Settings) -> bool:
+        """Whether these are the user's own, and may stay if others gain nothing."""
 
 
 @dataclass
@@ -58,26 +73,23 @@ class Verdict:
 
 
 class WholeJob:
-    def __init__(self, context: Context, race: Race) -> None:
-        self._context, self._race = context, race
-        self._others: OtherSettings | None = None
+    def __init__(self, context: Context, search: Search, loop: OwnLoop | None = None) -> None:
+        self._context, self._search = context, search
+        self._others = OtherSettings(loop) if loop else None
 
     def judge(self, pick: Settings, rehearsal: Rehearsal, result: RehearsalResult) -> Verdict:
         """``result`` is that of the ``rehearsal``, which the pick has passed."""
-        context, script, real_run = self._context, result.script, self._run(result)
+        context, search = self._context, self._search
         plain = Verdict(JobSettings(pick), result)
-        first = script and scaled(script.times, script.loads, real_run, is_timed=False)
-        if not (script and first):
+        if not (loop := loop_after(context, result, search.model, search.stream_samples)):
             return plain
-        if not self._others:
-            bursts = self._race.space.model.burst_batches(pick)
-            self._others = OtherSettings(OwnLoop(context, script.plan, first, real_run, bursts))
+        self._others, first = self._others or OtherSettings(loop), loop.rehearsed
         plain.rehearsed, plain.unexplained = first, self._others.unexplained
         context.log.begin("whole job")
         plain.why_not = "that would have taken too much of the time"
         try:
             with context.budget.reserving(0.0):
-                return _Judge(self._race, self._others, rehearsal, _room(context, result)).of(plain)
+                return _Judge(search, self._others, rehearsal, room_left(context, result)).of(plain)
         except TrialFailed as failed:
             plain.why_not = f"it failed with {failed.cause.code} in longer epochs"
             plain.failure = failed.cause
@@ -85,25 +97,22 @@ class WholeJob:
             plain.why_not = "it was held back"
         return plain
 
-    def _run(self, result: RehearsalResult) -> RealRun:
-        model, job = self._race.space.model, self._context.setup.job
-        host = RankHost(model.cpus, lambda one: model.start_s(one) - model.samples.first_read_s)
-        epochs = result.script.epochs if result.script else job.epochs
-        return RealRun(host, epochs, job.steps_per_epoch, self._race.trials.seen_epoch_samples)
-
 
 class _Judge:
     """Judges one pick for the tuned loader, which has left ``room`` for the others."""
 
-    def __init__(self, race: Race, others: OtherSettings, rehearsal: Rehearsal, room: Room) -> None:
-        self._race, self._others, self._rehearsal, self._room = race, others, rehearsal, room
+    def __init__(
+        self, search: Search, others: OtherSettings, rehearsal: Rehearsal, room: Room
+    ) -> None:
+        self._search, self._others = search, others
+        self._rehearsal, self._room = rehearsal, room
         self._loop = others.loop
 
     def of(self, plain: Verdict) -> Verdict:
         """Raises ``TrialFailed`` only for the pick, with the script's own other loaders."""
         loop, pick = self._loop, plain.after.training
-        baseline = JobSettings(self._race.baseline(pick))
-        can_run = self._race.can_run(baseline.training) and loop.can_time(baseline)
+        baseline = JobSettings(self._search.baseline(pick))
+        can_run = self._search.can_run(baseline.training) and loop.can_time(baseline)
         timed = replace(plain, loop=loop, spaces=self._others.spaces, room=self._room, why_not=None)
         timed.before = baseline if can_run else None
         for _ in range(_ATTEMPTS):
@@ -124,7 +133,7 @@ class _Judge:
     def _attempt(self, timed: Verdict) -> Verdict | None:
         """Return None if the other loaders' settings have failed their rehearsal."""
         others, before, pick = self._others, timed.before or timed.after, timed.after.training
-        others.find_spaces(before, self._race.space.model, pick.multiprocessing_context)
+        others.find_spaces(before, self._search.model, pick.multiprocessing_context)
         after = self._confirmed(before, others.proposed(before, pick, self._room))
         verdict = replace(timed, after=after, gains=self._has_gained(before, after))
         if not (after.others and verdict.gains):
@@ -133,10 +142,10 @@ class _Judge:
         try:
             verdict.rehearsal = self._rehearsal.with_other_loaders(wishes)
         except RehearsalCutShort as cut:
-            if cause := _new_finding(timed.rehearsal, cut.result):
+            if cause := new_finding(timed.rehearsal, cut.result):
                 others.narrow(after, cause)
             raise
-        cause = _new_finding(timed.rehearsal, verdict.rehearsal)
+        cause = new_finding(timed.rehearsal, verdict.rehearsal)
         if cause := cause or self._lack_of_room(timed.rehearsal, verdict.rehearsal):
             others.narrow(after, cause)
         return None if cause else verdict
@@ -163,10 +172,7 @@ class _Judge:
         return saving.exceeds(least_s)
 
     def _may_go_back(self, before: JobSettings, after: JobSettings) -> bool:
-        """No short epoch can gain from a cache that persistent workers keep."""
-        space, own = self._race.space, before.training
-        is_free = own == space.own and space.allows(own) and not space.kept_cache
-        return is_free and own != after.training
+        return self._search.may_keep(before.training) and before != replace(after, others=())
 
     def _confirmed(self, before: JobSettings, after: JobSettings) -> JobSettings:
         """Return the settings without those of other loaders that gained nothing."""
@@ -193,13 +199,13 @@ class _Judge:
         return None
 
 
-def _new_finding(before: RehearsalResult, after: RehearsalResult) -> Cause | None:
+def new_finding(before: RehearsalResult, after: RehearsalResult) -> Cause | None:
     known = {(one.code, one.severity) for one in before.findings}
     problems = (one for one in after.findings if one.severity != "info")
     return next((one for one in problems if (one.code, one.severity) not in known), None)
 
 
-def _room(context: Context, result: RehearsalResult) -> Room:
+def room_left(context: Context, result: RehearsalResult) -> Room:
     limits, projected = context.setup.limits, (size for _, size in result.projected_host_bytes)
     used = Room(max([result.peak.peak_bytes, *projected]), result.peak.shm_bytes)
     return Room(limits.host_bytes or math.inf, HEADROOM * (limits.shm_bytes or math.inf)).less(used)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from autotune import presets
 from autotune.core.assumed import Assumed, ModelKind
 from autotune.core.job import Job
 from autotune.frameworks import huggingface
@@ -29,9 +30,10 @@ def assume(
 ) -> Assumed:
     """Data of an unknown kind gets no assumptions, and so gets the default step."""
     survey = Survey(target.template, beat, job.ranks)
-    if (first := survey.first_sample()) is None:
+    if survey.first_sample() is None:
         return Assumed()
-    loading = {} if target.is_own or job.collate else _loading(kind, first, target)
+    is_given = target.is_own or job.collate or target.transforms_in_collate
+    loading = {} if is_given else _loading(kind, survey, target)
     if job.step:
         return Assumed(**loading)
     survey.collate = assumed_collate(Assumed(**loading), in_collate=True) or survey.collate
@@ -44,7 +46,16 @@ def assume(
     return Assumed(**loading | {k: v for k, v in found.items() if model.given(k) is None})
 
 
-def _loading(kind: ModelKind, sample: Any, target: Target) -> dict[str, Any]:
+def _are_arrays_of_many_sizes(samples: list[Any]) -> bool:
+    """Those of one size are stacked as they are, and converted on the device."""
+    fields = ([part for _, part in batches.children(one) or ()] for one in samples)
+    images = [next(filter(_is_image, parts), None) for parts in fields]
+    are_arrays = all(presets.is_image(one) and not isinstance(one, Image.Image) for one in images)
+    return are_arrays and len({tuple(getattr(one, "shape", ())) for one in images}) > 1
+
+
+def _loading(kind: ModelKind, survey: Survey, target: Target) -> dict[str, Any]:
+    sample, crops = survey.first_sample(), kind.task == "classification"
     if kind.task == "text":
         has_tokens = isinstance(sample, Mapping) and "input_ids" in sample
         return {"collate": "tokens", "pad_token_id": kind.pad_token_id} if has_tokens else {}
@@ -53,16 +64,15 @@ def _loading(kind: ModelKind, sample: Any, target: Target) -> dict[str, Any]:
     is_raw = isinstance(next(filter(_is_image, parts), None), Image.Image)
     if kind.task == "detection":
         return {"collate": "detections", "transform": "to-tensor" if is_raw else None}
+    sized = {"transform": "crop" if crops else "resize", "transform_size": kind.image_size}
+    if kind.task != "other" and not is_raw and _are_arrays_of_many_sizes(survey.first_samples()):
+        return sized | {"collate": "arrays"}
     if kind.task == "other" or not pictures:
         return {}
     if not is_raw:  # only the mask is a picture
         return {"collate": "images"}
-    crops = kind.task == "classification"
-    return {
-        "transform": "crop" if crops else "resize",
-        "transform_size": kind.image_size,
-        "collate": None if crops and target.takes_transform and not pictures[1:] else "images",
-    }
+    is_in_dataset = crops and target.takes_transform and not pictures[1:]
+    return sized | {"collate": None if is_in_dataset else "images"}
 
 
 def _is_image(value: Any) -> bool:

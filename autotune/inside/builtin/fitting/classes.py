@@ -32,6 +32,7 @@ from autotune.wire.heartbeat import Heartbeat
 
 _READING_S = 1.5
 _READ_TWICE = 8  # samples
+_COMPARED_SAMPLES = 32
 _MAX_DISTINCT = 1000
 TargetOf = Callable[[Any], torch.Tensor]
 # A label such as -1 means "ignore" if at least this many samples, and this share, have it.
@@ -65,6 +66,15 @@ class Survey:
 
     def first_sample(self) -> Any:
         return self._first[0][1] if self._first else None
+
+    def first_samples(self) -> list[Any]:
+        """Call this before any batch is asked for."""
+        deadline = time.perf_counter() + _READING_S / 3
+        for one in islice(self._samples, _COMPARED_SAMPLES):
+            self._first.append(one)
+            if time.perf_counter() > deadline:
+                break
+        return [sample for _, sample in self._first]
 
     def first_batch(self) -> Any:
         self._first_batch = self._first_batch or [next(self._batches)]

@@ -44,20 +44,21 @@ class Iteration(ScriptIterator):
         self.timed: PassLog | None = None
         self._has_iterator = False
 
-    def start(self, own: Iterate, choose: Choose) -> None:
+    def start(self, own: Iterate, choose: Choose | None) -> None:
+        """Without ``choose``, the loader keeps its sampler, and is ended at ``limit`` too."""
         loader = self.loader
         self._show_waiting()
         live = with_workers(getattr(loader, "_iterator", None))  # persistent workers
         self._watch(live)
         self._chosen: Any = getattr(live, "_index_sampler", None)
-        if live is None and has_sampler(loader):
+        if choose and live is None and has_sampler(loader):
             self._chosen = PlannedSampler(loader._index_sampler)
-        if isinstance(self._chosen, PlannedSampler):
+        if choose and isinstance(self._chosen, PlannedSampler):
             # Choose only once torch asks, since the script may call set_epoch() first.
             self._chosen.begin(chain.from_iterable(map(choose, [self._chosen.own])))
             self.limit = None
-        elif not isinstance(loader.dataset, IterableDataset):
-            self.limit = None  # its sampler never ends, so the script counts for itself
+        elif choose and not (isinstance(loader.dataset, IterableDataset) or self.state.is_tuned):
+            self.limit = None  # its sampler may never end, and the script then counts for itself
         with self._tracing():
             self.own = own(loader)
 

@@ -122,20 +122,23 @@ class ScriptProgress:
     def begin_iteration(self) -> None:
         self._counter.on_iteration()
 
-    def add_step(self, device_kind: str) -> None:
+    def add_step(self, device_name: Callable[[], str]) -> None:
         self.steps += 1
         self._link.heartbeats.instructions.steps = self.steps
         self._link.heartbeat.progress += 1
         self._counter.on_step()
-        # On the CPU, ask CUDA nothing: workers that are forked later could not use it.
-        opener = open_device if device_kind == "cpu" else open_script_device
-        self._device = self._device or opener(device_kind)
+        if not self._device:
+            # On the CPU, ask CUDA nothing: workers that are forked later could not use it.
+            name = device_name()
+            self._device = open_device(name) if name == "cpu" else open_script_device(name)
         if self.steps <= WARMING_STEPS:
             self._device.release()  # the first steps' peak includes trying out kernels
             self.started = self._next_reading_at = time.perf_counter()
 
     @property
     def has_run_its_course(self) -> bool:
+        if until := self._plan.until:
+            return self.steps >= until[0] and self._epochs_ended >= until[1]
         return self._epochs_ended >= self._plan.max_epochs
 
     def is_over(self) -> bool:

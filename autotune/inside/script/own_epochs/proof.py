@@ -1,5 +1,6 @@
 """Reading another loader's samples in new processes, to learn whether workers would change them."""
 
+import contextlib
 from dataclasses import replace
 
 from torch.utils.data import IterableDataset
@@ -20,7 +21,8 @@ _AT_ONCE = 3
 def worker_proof(loader: TorchLoader, settings: Settings, heartbeat: Heartbeat) -> WorkerProof:
     """Call this before the trainer has read from it. ``settings`` say how workers are started."""
     is_stream = isinstance(loader.dataset, IterableDataset)
-    with seeded(0):
+    keys = []
+    with seeded(0), contextlib.suppress(Exception):  # a sampler may work only within its loader
         keys = [] if is_stream else first_keys(loader, _READS)
     count = _STREAM_READS if is_stream else len(keys)
 

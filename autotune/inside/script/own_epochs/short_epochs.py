@@ -39,6 +39,7 @@ from autotune.inside.script.policy import (
     bring_evaluation_forward,
     has_training_begun,
     hasten,
+    own_device,
     stop_uploads,
     validation_interval,
 )
@@ -63,6 +64,7 @@ class ShortEpochs(ScriptPolicy):
         assert launch.briefing.facts and launch.briefing.whole_run
         self._facts, self._plan = launch.briefing.facts, launch.briefing.whole_run
         self.sought = Sought(self._facts.mark, others=self._plan.others)
+        self._only_watches = launch.briefing.only_watches
         self._parsers = record_parsers()
         self._rows: dict[int, LedgerRow] = {}  # by number
         self._tuned_left: float = 0  # batches, in its current iteration
@@ -119,7 +121,7 @@ class ShortEpochs(ScriptPolicy):
         with follower.looking_away():
             self._apply_if_tuned(loader, state)
             length = own(loader)
-        if self._plan.keeps_length or follower.is_reading:
+        if self._plan.keeps_length or self._only_watches or follower.is_reading:
             return length
         return self._limit(state, length) or length
 
@@ -146,15 +148,17 @@ class ShortEpochs(ScriptPolicy):
         limit = self._limit(state, length)
         row.update(batches=length, cut_to=limit or row.use.cut_to)
         running = Iteration(self._next, loader, state, self._pool)
-        running.limit, running.planned_batches = limit, limit or length or math.inf
+        running.planned_batches = limit or length or math.inf
         cut = None if state.is_tuned and self._facts.never_ends else limit
         running.timed = self._new_pass(loader, state, length, cut)
+        choose = None if self._only_watches else partial(self._choose, running, cut)
+        running.limit = cut
         with Wait(follower.ledger.times, running.timed, is_start=True):
             if not state.is_tuned and (row.use.trains or self._has_stepped):
                 is_mid_epoch = row.use.is_mid_epoch or self._tuned_left > 0 or row.use.trains
                 row.update(is_mid_epoch=is_mid_epoch)
                 self._before_other_loader(own, loader, state)
-            running.start(own, partial(self._choose, running, cut))
+            running.start(own, choose)
             self._on_start(own, running)
         return running
 
@@ -243,19 +247,20 @@ class ShortEpochs(ScriptPolicy):
         link.heartbeats.instructions.loader = TUNED
 
     def stepped(self, step: Step) -> None:
+        if is_distributed():  # a rank may get its batches from another
+            self.connect().heartbeat.progress += 1
         if TUNED not in self._rows:
             return
         link, self.is_past_backward = self.connect(), True
         link.heartbeats.instructions.loader = TUNED
-        self._progress.add_step(self._facts.device)
+        self._progress.add_step(partial(own_device, self._facts))
         if self._progress.steps == 1:
             announce_trainer(has_stepped=True)
             self._keeper.validation_interval = validation_interval()
+            is_rehearsal = not self._plan.is_timed or bool(self._plan.until and self._plan.batches)
             if limit := self._rows[TUNED].use.cut_to:
-                hasten(limit, saves=not self._plan.is_timed)
-            self._keeper.has_added_validation = (
-                not self._plan.is_timed and bring_evaluation_forward()
-            )
+                hasten(limit, saves=is_rehearsal)
+            self._keeper.has_added_validation = is_rehearsal and bring_evaluation_forward()
         self._on_step(step)
         self._stop_if_over()
         if link.heartbeat.phase != Phase.WARMING:
