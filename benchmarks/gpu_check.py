@@ -24,9 +24,12 @@ LIMIT_S = 525
 MACHINE = "nvidia-smi; uname -r; nproc; df /dev/shm; ulimit -n; ls /proc/self/smaps_rollup"
 STEPS = (
     "tune judge gate time_shares late_assert on_device script_on_a_full_card "
-    "shared real_oom special_steps largest_batch facts"
+    "shared real_oom special_steps largest_batch relaunched facts"
 )
-SPECIAL_STEPS = "reentrant compiled graph_owns_loss compiled_step side_stream replayed"
+SPECIAL_STEPS = (
+    "reentrant compiled graph_owns_loss compiled_step side_stream replayed "
+    "by_autograd_grad last_gpu"
+)
 REAL = {
     "job": "autotune.demo:Photos --arg length=50000 --arg side=224 --model resnet50",
     "on device": "gpu_jobs:on_device --model gpu_jobs:linear",
@@ -173,6 +176,20 @@ class Check:
         self.row(
             "The largest batch of a script with 2 x 64", result, (status, output) == (0, "[128]\n")
         )
+
+    def relaunched(self):
+        options = [
+            "--relaunch",
+            "--num-workers",
+            "0..2" if self.is_fake else "0..12",
+            "--epochs",
+            3,
+        ]
+        script = ["--", sys.executable, *self.loop, "--seconds", 9999]
+        record = self.dltune("relaunched", 120, "profile", *options, *script)
+        peak_mib = (record["measured"].get("peak_device_bytes") or 0) >> 20
+        result = f"{record['dataloader']}, with {peak_mib:,} MiB on the device"
+        self.row("A script that is only watched", result, record["status"] == "ok" and peak_mib > 0)
 
     def shared(self):
         with self.beside("compute"):

@@ -2,6 +2,7 @@
 
 python benchmarks/on_whole_jobs.py [CASE...] [--rounds 3]
 python benchmarks/on_whole_jobs.py --script train.py [ARGUMENT...]
+python benchmarks/on_whole_jobs.py --relaunch [CASE...]
 
 A case is one of tests/lab/whole_job.py, which also has settings that were found by hand. The runs
 take turns, and each figure is a median. Run it on a quiet machine.
@@ -58,21 +59,41 @@ def compare(name, command, rounds, folder, by_hand=None):
     print(record["dataloader"], *others, file=sys.stderr)
 
 
+def compare_with_hand(case, rounds, folder):
+    """Tune it the slower way. The job's own settings are not timed."""
+    command, config = [sys.executable, JOB, case], folder / f"{case}.yaml"
+    options = ["--json", "--relaunch", "-o", config]
+    record = json.loads(output(*DLTUNE, "profile", *options, "--", *command))
+    under_run = [*DLTUNE, "run", config, "-o", folder / f"{case}.run.json", "--", *command]
+    runs = [(clock(*under_run), clock(*command, "--by-hand")) for _ in range(rounds)]
+    tuned, by_hand = (statistics.median(pair[side]["share"] for pair in runs) for side in (0, 1))
+    shares = f"{tuned:.2f} | {by_hand:.2f} | {tuned / by_hand:.2f}"
+    print(f"| {case} | {record['duration_s']:.0f} s | {shares} |", flush=True)
+    others = [one["dataloader"] for one in record.get("other_loaders", ())]
+    print(record["dataloader"], *others, file=sys.stderr)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=["plain_validation", "validation_restarts"])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--relaunch", action="store_true")
     parser.add_argument("--script", nargs=argparse.REMAINDER)
     args = parser.parse_args()
     columns = ["Job", "Tuning", "Claimed gain", "Real gain", "Model's share by profile", "By run"]
     columns += [] if args.script else ["Its own clock: before", "Tuned", "By hand"]
+    if args.relaunch:
+        columns = ["Job", "Tuning", "The model's share: tuned", "By hand", "Ratio"]
     print(f"| {' | '.join(columns)} |\n|" + "---|" * len(columns))
     with tempfile.TemporaryDirectory() as folder:
         if args.script:
             command = [sys.executable, HERE / "clocked.py", *args.script]
             compare(Path(args.script[0]).stem, command, args.rounds, Path(folder))
         for case in () if args.script else args.cases:
-            compare(case, [sys.executable, JOB, case], args.rounds, Path(folder), "--by-hand")
+            if args.relaunch:
+                compare_with_hand(case, args.rounds, Path(folder))
+            else:
+                compare(case, [sys.executable, JOB, case], args.rounds, Path(folder), "--by-hand")
 
 
 if __name__ == "__main__":

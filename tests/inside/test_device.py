@@ -2,14 +2,17 @@
 
 import contextlib
 import re
+from types import SimpleNamespace
 
 import pytest
+import torch
 from running import LAB, dltune, write_config
 
 from autotune.core.answers import TrialFailed
 from autotune.core.errors import UsageError
 from autotune.core.job import Job
 from autotune.core.units import MIB
+from autotune.inside.driver import device
 from autotune.launch.runner import ProcessRunner
 from autotune.tune import estimates
 from autotune.wire.requests import Measure, RunEpoch, TimeSamples, TimeStep, UnreadBatches
@@ -152,3 +155,24 @@ def test_a_kernel_that_fails_late_is_traced_to_its_sample(tmp_path):
     (finding,) = result.errors
     assert (finding["code"], finding["index"]) == ("model-error", 41)
     assert "Assertion `t >= 0 && t < n_classes` failed" in finding["message"]
+
+
+@pytest.mark.parametrize(("holding", "also_used"), [({1}, ()), ({0, 1}, ("cuda:0",))])
+def test_a_script_on_the_second_gpu_is_measured_there(monkeypatch, holding, also_used):
+    """`.to("cuda:1")` leaves the current device at 0, and so must dltune."""
+
+    def index_of(handle):
+        return getattr(handle, "index", handle)
+
+    cuda = SimpleNamespace(
+        current_device=lambda: 0,
+        device_count=lambda: 2,
+        get_device_properties=lambda handle: SimpleNamespace(name="", uuid=f"id-{handle.index}"),
+        mem_get_info=lambda handle: ((1 + handle.index) * 100 * MIB, 1000 * MIB),
+        memory_reserved=lambda handle: 7 * MIB * (index_of(handle) in holding),
+    )
+    monkeypatch.setattr(device, "torch", SimpleNamespace(cuda=cuda, device=torch.device))
+
+    info = device.open_script_device("cuda:1").info()
+
+    assert (info.uuid, info.free_bytes, info.also_used) == ("id-1", 207 * MIB, also_used)

@@ -12,14 +12,24 @@ import numpy as np
 import pytest
 import torch
 from running import source_at
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    get_worker_info,
+)
 from torchvision import transforms
 
 from autotune.findings.source_lines import line_that_changes
+from autotune.inside.checks.new_workers import read_in_new_workers
 from autotune.inside.hooks.code_names import is_endless
 from autotune.inside.hooks.identities import identifier
 from autotune.inside.hooks.walk import state_of
-from autotune.wire.delivery import How
+from autotune.wire.delivery import How, ReadInNewWorkers, WorkerRole
+from autotune.wire.heartbeat import Heartbeat
+from autotune.wire.settings import Settings
 
 NOISE, epoch = 0.0, 0
 
@@ -227,3 +237,33 @@ def test_an_attribute_that_takes_the_place_of_its_classs_is_compared_with_that(v
 
     found = state_of(dataset=dataset).changes_since(before)
     assert [(one.path, one.how) for one in found if one.is_surely_a_setting] == changes
+
+
+class Share(IterableDataset):
+    def __init__(self):
+        self.start, self.end, self.epoch = 0, 1000, 0
+
+    def __iter__(self):
+        return iter(range(self.start, self.end))
+
+
+class CountingShare(Share):
+    def __iter__(self):
+        yield from range(self.start + self.epoch, self.end)
+        self.epoch += 1
+
+
+def take_share(worker):
+    info = get_worker_info()
+    size = info.dataset.end // info.num_workers
+    info.dataset.start, info.dataset.end = worker * size, (worker + 1) * size
+
+
+@pytest.mark.parametrize(("kind", "counters"), [(Share, []), (CountingShare, ["dataset.epoch"])])
+def test_a_share_that_worker_init_fn_sets_is_no_counter(kind, counters):
+    loader = DataLoader(kind(), worker_init_fn=take_share)
+    request = ReadInNewWorkers(Settings(1), (WorkerRole(1, 2),), 8, 1.0, 20.0)
+
+    (read,) = read_in_new_workers(loader, [], request, Heartbeat())
+
+    assert [one.path for one in read.code.counters] == counters

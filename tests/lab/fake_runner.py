@@ -476,6 +476,7 @@ def context_for(
     sizes = world.fixed_batch or f"{BATCH_SIZES[0]}..{BATCH_SIZES[-1]}"
     sizes = None if world.own_settings else sizes
     job = Job(target="simulated:world", model="simulated:model", batch_size=sizes)
+    job = Job() if "command" in options else job
     runner = runner(world, job.with_options(options), before)
     budget = Budget(runner.job.budget, clock=lambda: runner.now_s)
     runner.on_poll = budget.tick

@@ -134,6 +134,7 @@ class ScriptRunner(FakeRunner):
         training = script.training.times(TRAINING, request.settings, request.batches, 2, slower)
         validation = script.validation.times(VALIDATION, given, limit, 2, slower)
         validation = replace(validation, proof=script.proof if request.proves else None)
+        training = replace(training, proof=script.proof if TRAINING in request.proves else None)
         passes = (*training.passes, *validation.passes)
         self._spend(sum(sum(one.waits_s) + sum(one.works_s) for one in passes))
         use = LoaderUse(FACTS.location, request.settings, trains=True)

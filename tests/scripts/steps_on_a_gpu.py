@@ -90,7 +90,30 @@ def replayed(model, optimizer):
     return replay
 
 
-KINDS = reentrant, compiled, graph_owns_loss, compiled_step, side_stream, replayed
+def by_autograd_grad(model, optimizer):
+    """Nothing calls backward()."""
+
+    def step(inputs, labels):
+        loss, weights = loss_of(model, inputs, labels), list(model.parameters())
+        for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+            weight.grad = gradient
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def last_gpu(model, optimizer):
+    """With several cards, that is not the current device."""
+    card = torch.device("cuda", torch.cuda.device_count() - 1)
+    model.to(card)
+    return stepping(lambda *batch: loss_of(model, *(one.to(card) for one in batch)), optimizer)
+
+
+KINDS = (
+    *(reentrant, compiled, graph_owns_loss, compiled_step, side_stream, replayed),
+    *(by_autograd_grad, last_gpu),
+)
 
 
 def main():

@@ -36,6 +36,7 @@ from autotune.wire.delivery import (
     How,
     ReadingCode,
     ReadInNewWorkers,
+    StateChange,
     WorkerRead,
     WorkerRole,
 )
@@ -139,7 +140,7 @@ class RoleReader:
         return info
 
     def _read(self, role: WorkerRole) -> WorkerRead:
-        info, before = self._start(role), self._state()
+        info, before, counters = self._start(role), self._state(), self._counters()
         hashes, first_samples, later_s, has_ended, has_drawn = list[Hashes](), [], 0.0, True, False
         seeds, nones, source, lists = SeedWatch(), 0, self._source(), {}
         for sample, read_s in self._samples(source, seeds):
@@ -156,6 +157,7 @@ class RoleReader:
                 break
         collated, after = self._collated(first_samples), self._state()
         changes, code = after.changes_since(before), _code(self.roots["dataset"], before)
+        code = replace(code, counters=counters)
         read = WorkerRead(tuple(hashes), collated, changes, code=code, has_ended=has_ended)
         read = replace(read, asks_num_workers=info.is_asked, draws_as_it_opens=has_drawn)
         read = replace(read, read_s=later_s / max(1, len(hashes) - 1), idle_seed=seeds.found)
@@ -175,6 +177,10 @@ class RoleReader:
 
     def _state(self) -> State:
         return state_of(is_thorough=False, **self.roots)
+
+    def _counters(self) -> tuple[StateChange, ...]:
+        """What only ``worker_init_fn`` sets, such as a worker's share, counts nothing."""
+        return state_of(is_thorough=False, **self.roots | {"worker_init_fn": None}).counters()
 
     def _source(self) -> Iterator[Any]:
         dataset = self.roots["dataset"]
@@ -273,7 +279,6 @@ def _code(dataset: Any, state: State) -> ReadingCode:
     return ReadingCode(
         shuffles=state.shuffles,
         is_endless=is_endless(opening),
-        counters=state.counters(),
         has_own_generator=bool(holds_one or makes_one),
         asks_for_worker="get_worker_info" in state.users_names,
         holds_iterator=state.holds_iterator,
