@@ -62,6 +62,15 @@ def test_check_does_not_blame_it_for_what_only_a_trial_meets(tmp_path):
     assert result.record["coverage"]["script_epochs"] >= 2
 
 
+@pytest.mark.healthy
+@pytest.mark.faults(weight=3)
+def test_a_long_evaluation_after_the_first_step_is_not_waited_for(tmp_path):
+    result = check(tmp_path, "evaluates_at_once", "--budget", "120s")
+
+    assert (result.status, result.errors) == (0, []), result
+    assert not result.record["job"].get("relaunch")
+
+
 @pytest.mark.slow
 def test_an_error_that_comes_back_in_the_control_stands(tmp_path):
     result = check(tmp_path, "fails_at_step_20")

@@ -94,6 +94,13 @@ def make_loader():
 
 
 def batches_of(loader):
+    if KIND == "evaluates_at_once":  # and two loaders take turns
+        other = DataLoader(Rows(), batch_size=4, shuffle=True, drop_last=True)
+        first, second = iter(other), (batch for _ in [0] for batch in loader)
+        for _ in range(20):
+            yield next(first)
+            yield next(second)
+        return
     if KIND != "one_rank_reads":
         yield from loader
         return
@@ -119,6 +126,13 @@ def step(model, optimizer, batch):
     optimizer.zero_grad()
 
 
+def evaluate(model):
+    """Read whole, it would take hours."""
+    with torch.no_grad():
+        for batch in DataLoader(Rows(), batch_size=4, sampler=range(10**7)):
+            model(batch)
+
+
 def main():
     loader, model = make_loader(), torch.nn.Linear(8, 1)
     if distributed.is_initialized():
@@ -133,6 +147,8 @@ def main():
             total, steps = total + batch.sum().item(), steps + 1
             if KIND == "indexes_by_step":
                 losses[number] = batch.mean()
+            if KIND == "evaluates_at_once" and steps == 1:
+                evaluate(model)
             if KIND == "fails_at_step_20" and steps == 20:
                 raise OSError("the log is full")
     if not int(os.environ.get("RANK", 0)):

@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from autotune.core import placeholders
@@ -55,6 +56,7 @@ from autotune.wire.replies import RankError, ScriptEnded, ScriptFacts
 
 # What len(loader) reports: frameworks count their steps from it, and a trial needs many.
 _PRETENDED_BATCHES = 100_000
+_EVALUATED_BATCHES = 16  # a count, since ranks must end an evaluation together
 _MAIN_GUARD = 'if __name__ == "__main__"'
 
 
@@ -192,6 +194,10 @@ class EndlessEpoch(ScriptPolicy):
 
     def _own_next(self, batches: _Batches) -> Any:
         assert batches.own is not None
+        if self._steps and not torch.is_grad_enabled():  # an evaluation, which no trial measures
+            batches.evaluated += 1
+            if batches.evaluated > _EVALUATED_BATCHES and not self._is_fed_by(batches.state):
+                batches.own = iter(())
         link = self.link
         if link and not self._facts:
             link.heartbeat.phase = Phase.WAITING
@@ -210,6 +216,11 @@ class EndlessEpoch(ScriptPolicy):
             if link:
                 link.heartbeat.progress += 1
                 link.heartbeat.phase = link.heartbeat.phase if self._facts else Phase.STARTING
+
+    def _is_fed_by(self, state: LoaderState) -> bool:
+        """A script may fetch its training batches under no_grad too."""
+        is_known = self._facts and state.key in self._facts.also_trained_on
+        return bool(is_known or follower.ledger.waiting[state.mark] < _EVALUATED_BATCHES)
 
     def _serve(self, batches: _Batches) -> Any:
         follower.is_paused = True
@@ -272,6 +283,7 @@ class _RefusesSetupMistakes(ReadWrapper):
 class _Batches(ScriptIterator):
     own_iter: Iterate
     is_served = False
+    evaluated = 0  # batches
     latest: Any = END
 
 

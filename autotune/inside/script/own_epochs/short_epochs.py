@@ -74,6 +74,12 @@ class ShortEpochs(ScriptPolicy):
     def _has_stepped(self) -> bool:
         return TUNED in self._rows and self._progress.steps > 0
 
+    @property
+    def _has_trained(self) -> bool:
+        """Where loaders take turns, the first step may be on another than the tuned one."""
+        is_on_another = any(row.use.trains and row.batches for row in self._rows.values())
+        return self._has_stepped or (is_on_another and follower.ledger.has_stepped)
+
     def on_connect(self, link: Link) -> None:
         self._pool = HeartbeatPool(link.heartbeats, link.heartbeats.add_channel)
         self._keeper = Timekeeper()
@@ -101,7 +107,7 @@ class ShortEpochs(ScriptPolicy):
         """Return how many batches its next iteration gets, if not all."""
         plan, row, trains = self._plan, follower.ledger.row(state), self._trains(state)
         limit = plan.batches if trains else self._other_batches(state)
-        if not (trains or self._has_stepped):  # it may compute statistics that the training needs
+        if not (trains or self._has_trained):  # it may compute statistics that the training needs
             return None
         if not trains and plan.reads_others_whole and not row.use.is_read_whole:
             return None
