@@ -4,6 +4,7 @@ import os
 import sys
 import time
 import types
+from itertools import islice
 
 import torch
 from torch import distributed
@@ -96,10 +97,11 @@ def make_loader():
 def batches_of(loader):
     if KIND == "evaluates_at_once":  # and two loaders take turns
         other = DataLoader(Rows(), batch_size=4, shuffle=True, drop_last=True)
-        first, second = iter(other), (batch for _ in [0] for batch in loader)
-        for _ in range(20):
-            yield next(first)
-            yield next(second)
+        own = None
+        for batch in other:
+            yield batch
+            own = own or iter(loader)
+            yield from islice(own, 1)
         return
     if KIND != "one_rank_reads":
         yield from loader
