@@ -20,7 +20,7 @@ LAYERS = [
     ["wire"],
 ]
 INSIDE_LAYERS = [
-    ["builtin", "script", "coordinator"],
+    ["builtin", "script", "coordinator", "adapting"],
     ["serve", "handles"],
     ["checks", "profiling"],
     ["driver"],

@@ -117,6 +117,9 @@ def run(
         Path | None, Argument(help="The settings to apply. Default: dltune.yaml, if it is there.")
     ] = None,
     watch_only: Annotated[bool, Option("--watch-only", help="Apply no settings.")] = False,
+    adapt: Annotated[
+        bool, Option("--adapt", help="Add, remove and renew workers while the job runs.")
+    ] = False,
     on_stall: Annotated[
         str, Option(metavar="ACTION", help="When a loader hangs or dies: report, stop or recover.")
     ] = "report",
@@ -140,11 +143,13 @@ def run(
         raise UsageError("There is no command to run.", "Write: dltune run -- python train.py")
     if (action := on_stall.strip().lower()) not in get_args(OnStall):
         raise UsageError(f"--on-stall: '{on_stall}' is not valid.", "Give report, stop or recover.")
+    if adapt and watch_only:
+        raise UsageError("--adapt changes the workers, and --watch-only nothing.", "Drop one.")
     path = config or (DEFAULT_CONFIG if os.path.lexists(DEFAULT_CONFIG) else None)
     options = {"hang_timeout": hang_timeout, "max_memory": max_memory, "epochs": epochs}
     loaded, stall_action = read_config(path) if path else Config(), cast(OnStall, action)
     applies = bool(path) and not watch_only
-    request = RunRequest(context.obj, loaded, applies, stall_action, output, options)
+    request = RunRequest(context.obj, loaded, applies, stall_action, output, options, adapt)
     raise typer.Exit(
         system.exit_as(run_training(request, partial(print_news, console(stderr=True))))
     )

@@ -65,6 +65,7 @@ Code = Literal[
     "script-error",
     "settings-differ",
     "recovered",
+    "adapted",
     "slowdown",
     "machine-changed",
     "noisy",

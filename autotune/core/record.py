@@ -186,6 +186,15 @@ class RunPoint(Model):
     open_files: int
 
 
+class WorkerChange(Model):
+    """A change that `run --adapt` has made. A renewal leaves the number as it was."""
+
+    time_s: float
+    location: str  # of the loader
+    before: int
+    after: int
+
+
 class WatchedRun(Sparse):
     is_running: bool = True
     exit_status: int | None = None  # negative for a signal
@@ -193,6 +202,7 @@ class WatchedRun(Sparse):
     samples: int = 0
     tuned_samples_per_s: float | None = None  # where the rate is compared with it
     timeline: list[RunPoint] = Field(default_factory=list)
+    worker_changes: list[WorkerChange] | None = None  # the latest, under --adapt
 
 
 class SeenProcess(Sparse):

@@ -86,9 +86,14 @@ class WatchPlan:
     """What `run` was asked to do. ``config`` is empty if nothing is applied."""
 
     def __init__(
-        self, setup: Setup, config: Config, on_stall: OnStall, last_run_workers: int | None = None
+        self,
+        setup: Setup,
+        config: Config,
+        on_stall: OnStall,
+        last_run_workers: int | None = None,
+        adapts: bool = False,
     ) -> None:
-        self.setup, self.config, self.on_stall = setup, config, on_stall
+        self.setup, self.config, self.on_stall, self.adapts = setup, config, on_stall, adapts
         command = setup.job.command or []
         self.wishes = replace(wishes_of(config, command), last_run_workers=last_run_workers)
         self.accumulation = config.gradient_accumulation if passes_accumulation(command) else 1

@@ -1,11 +1,11 @@
 """Changes to a dataset that do not reach its workers, or that are lost with them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import PurePath
 
 from autotune.core.finding import Cause, Origin, loader_name
 from autotune.findings.source_lines import line_that_changes
-from autotune.wire.delivery import Delivery, Hashes, How, StateChange, WorkerRead
+from autotune.wire.delivery import Delivery, How, StateChange
 
 _SHARED_REMEDY = "keep it in shared memory (a multiprocessing.Value, or tensor.share_memory_())"
 _MAX_NAMED = 3
@@ -18,21 +18,6 @@ def named(changes: Sequence[StateChange]) -> str:
 def with_line(change: StateChange, by_reading: bool) -> str:
     location = line_that_changes(change, by_reading)
     return f"`{change.path}`" + (f" ({PurePath(location).name})" if location else "")
-
-
-def _fields(read: WorkerRead) -> Iterator[tuple[tuple[int, str], int]]:
-    rows: list[tuple[int, Hashes]] = [*enumerate(read.samples), (-1, read.collated)]
-    return (((n, field), value) for n, hashes in rows for field, value in hashes.items())
-
-
-def differ(first: WorkerRead | None, control: WorkerRead | None, other: WorkerRead | None) -> bool:
-    """Whether ``other`` differs in a field that ``first`` and ``control`` agree on throughout."""
-    if not (first and control and other):
-        return False
-    before, again, after = (dict(_fields(one)) for one in (first, control, other))
-    random = {key[1] for key in before.keys() & again.keys() if before[key] != again[key]}
-    compared = (key for key in before.keys() & again.keys() & after.keys() if key[1] not in random)
-    return any(before[key] != after[key] for key in compared)
 
 
 def could_matter(changes: Sequence[StateChange]) -> list[StateChange]:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from autotune.core.sameness import Doubt, Keep
 from autotune.findings.overlap import misshared_list, misshared_reason, overlap
-from autotune.findings.state_changes import differ, with_line
-from autotune.wire.delivery import How, WorkerRead
+from autotune.findings.state_changes import with_line
+from autotune.wire.delivery import How, WorkerRead, differ
 from autotune.wire.times import WorkerProof
 
 _HARMLESS = (How.OPENED, How.VALUE)  # a handle, and a flag that says that it is open

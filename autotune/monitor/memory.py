@@ -140,6 +140,15 @@ class TreeMemory:
             workers=sum(bool(cheap[pid][0]) for pid in workers),
         )
 
+    def own_bytes(self, processes: Sequence[ProcessState]) -> dict[int, int]:
+        """Return what each living worker would free by ending."""
+        cheap, growth = self._growth(processes)
+        workers = (pid for pid in _pids_by_role(processes)[1] if cheap[pid][0])
+        return {pid: self._private_heaps.get(pid, 0) + growth[pid] for pid in workers}
+
+    def read_exactly_next(self) -> None:
+        self._next_exact_at = 0.0
+
     def over_limit(self, processes: Sequence[ProcessState]) -> OverMemory | None:
         """Poll memory, and say if it is or has been over the limit."""
         cheap, growth = self._growth(processes)

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from autotune.core.record import Record, StoredTrial
+from autotune.core.record import Record, StoredTrial, WorkerChange
 from autotune.core.units import GIB, format_duration, format_rate, format_size
 from autotune.report import gains, wording
 from autotune.report.literal import one_line
@@ -22,6 +22,7 @@ _TIME_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 _FAR_ABOVE = 5  # times the highest point: such a level would flatten the curve
 _MAX_LABEL_CHARACTERS = 70
 _PERCENT = 0.01
+_MAX_NAMED_CHANGES = 12
 _STYLE = {
     "font.size": 10,
     "axes.spines.top": False,
@@ -148,6 +149,18 @@ def _projection(axes: Axes, record: Record) -> bool:
     return True
 
 
+def _mark_changes(axes: Axes, changes: list[WorkerChange], unit_s: float) -> None:
+    resized = [one for one in changes if one.before != one.after]
+    renewed = [one for one in changes if one.before == one.after]
+    by_height = axes.get_xaxis_transform()
+    for label, color, group in (("workers changed", _GREEN, resized), ("renewed", _GREY, renewed)):
+        if times := [one.time_s / unit_s for one in group]:
+            axes.vlines(times, 0, 1, color, ":", label=label, transform=by_height, lw=1)
+    for one in resized[-_MAX_NAMED_CHANGES:]:
+        place = one.time_s / unit_s, 1.02
+        axes.text(*place, str(one.after), color=_GREEN, ha="center", transform=by_height)
+
+
 def _over_the_run(
     axes: Axes,
     record: Record,
@@ -166,10 +179,13 @@ def _over_the_run(
     )
     times = [point.time_s / unit_s for point in points]
     axes.plot(times, values, color=_BLUE, marker="." if len(points) < 20 else "")
+    changes = (record.run and record.run.worker_changes) or []
+    _mark_changes(axes, changes, unit_s)
     level, name, color = (limit, "limit", _RED) if limit else (tuned, "when tuned", _GREY)
     if level and level / scale < _FAR_ABOVE * max(values):
         axes.axhline(level / scale, ls="--", color=color, label=name)
-        _legend_below(axes, 1)
+    if labels := axes.get_legend_handles_labels()[1]:
+        _legend_below(axes, len(labels))
     span = f"{unit}, to epoch {int(points[-1].epoch) + 1:,}"
     axes.set(xlabel=span, ylabel=label, xlim=(0, None), ylim=(0, 1.05 * axes.get_ylim()[1]))
     return True

@@ -169,6 +169,14 @@ class Outputs:
         return record
 
 
+def replace_config(path: Path, record: Record) -> str | None:
+    """Return a note, if a copy of what was there had to be kept."""
+    require_writable(path)
+    text, copy = config_text(record), _keep_copy(path)
+    write_atomically(path, text)
+    return _note_of_copy(path, copy) if copy else None
+
+
 def _note_of_copy(path: Path, copy: Path) -> str:
     note = f"The earlier {path} may hold what you typed, so it is kept as {copy}."
     with contextlib.suppress(UsageError):

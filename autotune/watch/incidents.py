@@ -36,6 +36,8 @@ class Incidents:
         self, plan: WatchPlan, command: WatchedCommand, log: RunLog, measurements: Measurements
     ) -> None:
         self._setup, self._on_stall, self._command = plan.setup, plan.on_stall, command
+        self._replaces = plan.on_stall == "recover" or (plan.adapts and plan.on_stall == "report")
+        self._replaced_at: dict[tuple[int, int], tuple[int, int]] = {}  # by trainer and loader
         self._log, self._last_memory = log, measurements.last_memory
         self.lost_pids: deque[int] = deque(maxlen=4096)  # of workers, all explained
         self.must_stop = self._has_lost_a_trainer = False
@@ -72,7 +74,7 @@ class Incidents:
         """Tell a stall or a death. ``why_not`` says why new workers would not help."""
         if self._on_stall == "recover" and why_not:
             cause, self.must_stop = _unrecoverable(cause, why_not), True
-        elif self._on_stall == "recover":
+        elif self._replaces and not why_not:
             cause = cause.but(severity="warning")
         self.must_stop |= self._on_stall == "stop"
         self._latest[trainer.pid] = self._log.add(cause.finding(), key), cause
@@ -94,7 +96,7 @@ class Incidents:
             unseen = object(), Cause("worker-death", "A worker died.", _RESTART_ADVICE)
             key, cause = self._latest.get(trainer.pid, unseen)
             self._log.revise(key, _unrecoverable(cause, note.reason).finding(), tells=True)
-            self.must_stop = True
+            self.must_stop |= self._on_stall != "report"
 
     def _add_bad_sample(self, trainer: TrainerReader, note: BadSample) -> None:
         """It is a warning until the run fails, since a script may handle the error."""
@@ -155,9 +157,12 @@ class Incidents:
             self._warn(self._explain(stall, when), _pause_key(trainer))
         elif process.pid not in self.lost_pids:
             why_not = _why_not_recoverable(stall, trainer, iterator)
+            if self._replaces and self._on_stall == "report" and not why_not:
+                why_not = self._why_not_again(trainer, iterator)
+                instructions.must_replace = not why_not
             cause = self._explain(stall, when, iterator.send_error)
             reported = self._report(trainer, cause, why_not)
-            if self._on_stall == "recover" and not why_not:
+            if self._replaces and not why_not:
                 victim = iterator.worker_pids()[0] if process.worker is None else process.pid
                 self.lost_pids.append(victim)
                 self._command.end_worker(victim)  # the trainer then replaces them all
@@ -167,6 +172,15 @@ class Incidents:
         elif self._on_stall == "recover":
             what = "The workers were ended, but the trainer has not replaced them."
             self._report(trainer, Cause("hang", what, _RESTART_ADVICE), _TRAINER_STUCK)
+
+    def _why_not_again(self, trainer: TrainerReader, iterator: IteratorReader) -> str | None:
+        """A run that may not be ended gets new workers once for a batch, which may only be slow."""
+        loader = trainer.pid, iterator.file.instructions.loader
+        position = trainer.counters.epoch, iterator.file.of(None).batches
+        if self._replaced_at.get(loader) == position:
+            return "new workers have stalled at the same batch"
+        self._replaced_at[loader] = position
+        return None
 
     def look_for_resumed(self, trainer: TrainerReader) -> None:
         """Turn a hang that has ended by itself into a warning."""

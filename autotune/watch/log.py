@@ -34,6 +34,14 @@ class RunLog:
         self.revise(key, finding, tells=True)
         return key
 
+    def add_change(self, finding: Finding) -> None:
+        """Tell each in one line, however many there are, and keep the latest."""
+        self._counts[finding.code] += 1
+        number = self._counts[finding.code]
+        self.findings.pop((finding.code, number - _MAX_OF_A_CODE), None)
+        self.findings[finding.code, number] = finding
+        self._tell(f"{finding.code}: {finding.message}")
+
     def revise(self, key: Hashable, finding: Finding, tells: bool = False) -> None:
         """Replace a finding. A new forecast alone is no reason to save the record at once."""
         self.has_news |= tells or finding.code != "growth"

@@ -119,9 +119,10 @@ class Measurements:
     def __init__(self, setup: Setup, root_pid: int, log: RunLog) -> None:
         self._job, self._log, host = setup.job, log, setup.host
         self._setup, self.cpus = setup, CpuLog()
-        self._memory = TreeMemory(root_pid, (), host.allowed_bytes)
+        self.memory = TreeMemory(root_pid, (), host.allowed_bytes)
         self.limits = Limits(host_bytes=host.allowed_bytes, shm_bytes=host.shm_free_bytes)
         self.timeline, self.peak, self._readings = Timeline(), Usage(), 0
+        self.latest = Usage()
         self.epoch = self.samples = self._gone_samples = 0
         self.tuned_samples_per_s: float | None = None
         self._slowdown: SlowdownWatch | None = None
@@ -148,10 +149,10 @@ class Measurements:
 
     def read(self, time_s: float, trainers: Sequence[TrainerReader]) -> None:
         if not self._readings:
-            self._memory.count_libraries()
+            self.memory.count_libraries()
         self._readings += 1
-        usage = self._memory.estimate([p for one in trainers for p in one.with_workers()])
-        self.peak = self.peak.highest(usage)
+        usage = self.memory.estimate([p for one in trainers for p in one.with_workers()])
+        self.latest, self.peak = usage, self.peak.highest(usage)
         # The others wait for a rank with a slow loader in their step, so go by that rank.
         counters = max((one.counters for one in trainers), key=lambda one: one.wait_ns)
         self._go_by(counters)

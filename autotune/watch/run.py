@@ -22,6 +22,7 @@ from autotune.core.record import load_record
 from autotune.core.run_plan import OnStall, WatchPlan
 from autotune.launch.process_tree import hook_variables
 from autotune.monitor.limits import read_host
+from autotune.watch.adapting.settled import ADAPTED_PATH
 from autotune.watch.command import WatchedCommand, run_command, start
 from autotune.watch.log import Teller
 from autotune.watch.record_file import RunRecordFile
@@ -29,7 +30,7 @@ from autotune.watch.watcher import Watcher
 from autotune.wire.messages import LAUNCH_VARIABLE
 from autotune.wire.real_run import RUN_VARIABLE, TRAINER_VARIABLE, RunPlan
 
-_GUEST = "autotune.inside.guest.policy"
+_GUEST, _ADAPTING_GUEST = "autotune.inside.guest.policy", "autotune.inside.adapting.policy"
 _NODE_VARIABLES = ("SLURM_PROCID", "RANK", "GROUP_RANK", "NODE_RANK")
 _FROM_THE_FILE = {"epochs", "max_steps", "max_memory", "hang_timeout", "effective_batch_size"}
 
@@ -42,6 +43,7 @@ class RunRequest:
     on_stall: OnStall
     output: Path | None
     options: Mapping[str, Any]  # keys of the job
+    adapts: bool = False
 
 
 def run_training(request: RunRequest, tell: Teller) -> int:
@@ -54,7 +56,7 @@ def run_training(request: RunRequest, tell: Teller) -> int:
         tell("The file has no dataloader block, so the script keeps its own settings.")
     path = request.output or _default_output()
     setup, file = Setup(job, read_host(job.max_memory)), RunRecordFile(path, tell)
-    plan = WatchPlan(setup, config, request.on_stall, _last_run_workers(path))
+    plan = WatchPlan(setup, config, request.on_stall, _last_run_workers(path), request.adapts)
     try:
         folder = tempfile.mkdtemp(prefix="dltune-run-")
     except OSError as error:
@@ -90,10 +92,14 @@ def _ranks(command: list[str], tuned: Job) -> int:
     return tuned.ranks if is_stated else (ranks_per_node(command) or 1) * tuned.nnodes
 
 
-def _default_output() -> Path:
-    """Nodes often share a folder, so each after the first gets a name of its own."""
+def _node_number() -> int | None:
+    """Return None on the first node. Nodes often share a folder."""
     values = (os.environ.get(name, "") for name in _NODE_VARIABLES)
-    number = next(filter(None, (int(value) for value in values if value.isdecimal())), None)
+    return next(filter(None, (int(value) for value in values if value.isdecimal())), None)
+
+
+def _default_output() -> Path:
+    number = _node_number()
     return Path(f"dltune.run.{number}.json" if number else "dltune.run.json")
 
 
@@ -103,7 +109,7 @@ def _environment(plan: WatchPlan, folder: str | None) -> dict[str, str]:
     sought, recovers = run_plan.sought_of(plan.config), plan.on_stall == "recover"
     for_hooks = RunPlan(plan.wishes, sought, replaced, recovers, folder).to_text()
     env = {**os.environ, **plan.env, RUN_VARIABLE: for_hooks, TRAINER_VARIABLE: ""}
-    return env | hook_variables(_GUEST, env)
+    return env | hook_variables(_ADAPTING_GUEST if plan.adapts else _GUEST, env)
 
 
 def _watch(
@@ -113,7 +119,10 @@ def _watch(
     try:
         # The console may be what blocks the run, and must not block the watcher too.
         with ThreadPoolExecutor(1) as printer:
-            watcher = Watcher(plan, folder, command, lambda n: printer.submit(tell, n), file.save)
+            adapted = None if _node_number() else ADAPTED_PATH
+            watcher = Watcher(
+                plan, folder, command, lambda news: printer.submit(tell, news), file.save, adapted
+            )
             lost_pids = watcher.run()
         command.remove_shm_files(lost_pids)
         gc.collect()  # to unmap the heartbeats, since Windows deletes no file that is mapped

@@ -16,12 +16,14 @@ from autotune.monitor.processes import tree_pids
 from autotune.monitor.stalls import Timeouts
 from autotune.monitor.system import system
 from autotune.watch import settings_notes
+from autotune.watch.adapting.adapter import Adapter
 from autotune.watch.command import WatchedCommand
 from autotune.watch.deliveries import RunDeliveries
 from autotune.watch.incidents import Incidents
 from autotune.watch.log import RunLog, Teller
 from autotune.watch.measurements import Measurements
 from autotune.watch.trainers import TrainerReader
+from autotune.wire.adapting import Kept, Metered, UnknownTorch
 from autotune.wire.delivery import Delivery
 from autotune.wire.real_run import Applied, TrainerFiles, Undone, Unrecognised
 
@@ -44,6 +46,7 @@ class Watcher:
         command: WatchedCommand,
         tell: Teller,
         save: Callable[[Record], None],
+        adapted_path: Path | None = None,
     ) -> None:
         self._plan, self._folder, self._command, self._save = plan, folder, command, save
         self._clock, self._started, self._log = command.clock, command.clock(), RunLog(tell)
@@ -51,6 +54,9 @@ class Watcher:
         self._measurements = Measurements(plan.setup, command.pid, self._log)
         self._incidents = Incidents(plan, command, self._log, self._measurements)
         self._deliveries = RunDeliveries(self._log)
+        self._adapter = None
+        if plan.adapts:
+            self._adapter = Adapter(plan, self._measurements, self._log, adapted_path)
         self._trainers: dict[tuple[int, int], TrainerReader] = {}  # by rank and PID
         self._strangers: set[tuple[int, int]] = set()  # that the command did not start itself
         self._announced: deque[Applied] = deque(maxlen=64)
@@ -72,6 +78,8 @@ class Watcher:
             polled_at = self._clock()
             with self._surviving():
                 self._keep_records(polled_at - self._started)
+            if self._adapter:
+                self._adapter.look(polled_at - self._started, list(self._trainers.values()))
         self._finish()
         return list(self._incidents.lost_pids)
 
@@ -107,6 +115,9 @@ class Watcher:
             self._say_if_never_applied()
         elif not self._command.is_being_ended():
             self._incidents.run_has_failed()
+        if self._adapter:
+            with self._surviving():
+                self._adapter.finish()
         self._save(self._record(is_running=False))
 
     def _poll(self, was_suspended: bool) -> None:
@@ -164,6 +175,8 @@ class Watcher:
                 self._log.add(settings_notes.unrecognised(note.location), note)
             elif isinstance(note, Delivery):
                 self._deliveries.add(note)
+            elif isinstance(note, Metered | Kept | UnknownTorch) and self._adapter:
+                self._adapter.add_note(trainer, note)
             elif isinstance(note, Undone):
                 self._deliveries.add_undone(note)
             else:
@@ -248,5 +261,6 @@ class Watcher:
                 samples=measurements.samples,
                 tuned_samples_per_s=measurements.tuned_samples_per_s,
                 timeline=measurements.timeline.points(),
+                worker_changes=list(self._adapter.changes) if self._adapter else None,
             ),
         )

@@ -1,6 +1,6 @@
 """The delivery ledger: what each loader gave each rank in each epoch, and from which state."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -121,6 +121,21 @@ class WorkerRead:
     idle_seed: IdleSeed | None = None
     empty_batch: EmptyBatch | None = None
     lists: dict[str, HeldList] = field(default_factory=dict)  # by name
+
+
+def _fields(read: WorkerRead) -> Iterator[tuple[tuple[int, str], int]]:
+    rows: list[tuple[int, Hashes]] = [*enumerate(read.samples), (-1, read.collated)]
+    return (((n, field), value) for n, hashes in rows for field, value in hashes.items())
+
+
+def differ(first: WorkerRead | None, control: WorkerRead | None, other: WorkerRead | None) -> bool:
+    """Whether ``other`` differs in a field that ``first`` and ``control`` agree on throughout."""
+    if not (first and control and other):
+        return False
+    before, again, after = (dict(_fields(one)) for one in (first, control, other))
+    random = {key[1] for key in before.keys() & again.keys() if before[key] != again[key]}
+    compared = (key for key in before.keys() & again.keys() & after.keys() if key[1] not in random)
+    return any(before[key] != after[key] for key in compared)
 
 
 @dataclass(frozen=True)

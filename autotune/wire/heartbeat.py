@@ -16,6 +16,7 @@ from typing import Any
 
 MAX_WORKERS = 1024
 NO_INDEX = -1
+GONE = -1  # in place of the PID of a worker that has been retired
 _TRAINER_PLACE = 3  # the places before it hold the instructions
 # Asks a trial for its stack. Not SIGUSR1 where there is a choice: Slurm and Lightning use that.
 STACK_SIGNAL: int | None = (
@@ -83,6 +84,7 @@ class Instructions(ctypes.Structure):
             *("channels", "epoch", "steps"),  # so far
             *("fed_batches", "begun_steps"),  # of a script's loop, so far
             "can_recover",  # in a real run: the trainer replaces these workers if one dies
+            "must_replace",  # from the watcher: it ends one, and that is no reason to give up
             "job_cpus",  # that the command could use as Python started; 0 if unknown
         )
     )
@@ -169,6 +171,8 @@ class HeartbeatFile:
             beat = Heartbeat.from_buffer_copy(self.of(worker))
             if worker is not None and not (beat.pid or beat.phase):
                 break
+            if beat.pid == GONE:
+                continue
             index = None if beat.index == NO_INDEX else beat.index
             state = (beat.pid, Phase(beat.phase), index, beat.progress, beat.reads)
             is_restarting = worker is not None and told.starts > 1 and not beat.progress
@@ -178,9 +182,14 @@ class HeartbeatFile:
 
     def expect_workers(self, count: int) -> None:
         """Forget the last workers, and show ``count`` new ones as starting."""
-        for worker in range(max(count, len(self.processes()) - 1)):
+        for worker in range(MAX_WORKERS):
+            if worker >= count and not (self.of(worker).pid or self.of(worker).phase):
+                break
             phase = Phase.STARTING if worker < count else Phase.IDLE
-            self._heartbeats[_TRAINER_PLACE + 1 + worker] = Heartbeat(phase=phase, index=NO_INDEX)
+            self.put(worker, Heartbeat(phase=phase, index=NO_INDEX))
+
+    def put(self, worker: int, heartbeat: Heartbeat) -> None:
+        self._heartbeats[_TRAINER_PLACE + 1 + worker] = heartbeat
 
     def stack_path(self, pid: int) -> Path:
         return self.folder / f"stack-{pid}"

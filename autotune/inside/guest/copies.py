@@ -27,7 +27,7 @@ from autotune.wire.real_run import RunPlan, Undone
 _MIN_INTERVAL_S, _TIME_SHARE = 0.25, 0.005  # for the looks that may be left out
 
 
-class _Copy:
+class DatasetCopy:
     """What the dataset was like when a set of workers started."""
 
     def __init__(self, loader: TorchLoader, are_ours: bool) -> None:
@@ -53,8 +53,8 @@ class _Copy:
         return self._look(loader).state.changes_since(self._at_start)
 
 
-def _copy_of(iterator: Any) -> _Copy | None:
-    copy: _Copy | None = kept_with(iterator).get(_Copy)
+def _copy_of(iterator: Any) -> DatasetCopy | None:
+    copy: DatasetCopy | None = kept_with(iterator).get(DatasetCopy)
     return copy
 
 
@@ -78,7 +78,7 @@ class CopyKeeper:
     def started(self, loader: TorchLoader, state: LoaderState, iterator: Any) -> None:
         are_ours = bool(self.wishes(state)) and not state.own.num_workers
         if loader.num_workers and (are_ours or loader.persistent_workers):
-            kept_with(iterator)[_Copy] = _Copy(loader, are_ours)
+            kept_with(iterator)[DatasetCopy] = DatasetCopy(loader, are_ours)
 
     def before_epoch(
         self, loader: TorchLoader, state: LoaderState, iterator: Any
@@ -115,7 +115,7 @@ class CopyKeeper:
             return None
         if not (changes := [one for one in copy.changes(loader) if one.is_surely_a_setting]):
             return None
-        del kept_with(iterator)[_Copy]
+        del kept_with(iterator)[DatasetCopy]
         fetcher = _go_on_without_workers(iterator) if recovery.is_possible(loader) else None
         wishes = self._wishes[_place(state)]
         wishes = replace(wishes, settings=wishes.settings | {"num_workers": 0})

@@ -2,9 +2,11 @@
 
 import contextlib
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.queues import Queue
 from typing import Any, NamedTuple
+
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from autotune.inside.guest import asked
 from autotune.inside.guest.trainer import WatchedTrainer
@@ -12,8 +14,8 @@ from autotune.inside.hooks.deliveries import COMPARED_ITERATIONS, DeliveryLog
 from autotune.inside.hooks.follower import follower
 from autotune.inside.hooks.ledger import LedgerRow
 from autotune.inside.hooks.time_ledger import Wait
-from autotune.inside.hooks.tracer import Tracer
-from autotune.inside.hooks.workers import WorkerSet, await_death
+from autotune.inside.hooks.tracer import ReadWrapper, Tracer
+from autotune.inside.hooks.workers import WorkerSet, await_death, with_workers
 from autotune.inside.patching import around
 from autotune.wire import real_run
 from autotune.wire.applying import LoaderMark
@@ -22,8 +24,19 @@ from autotune.wire.heartbeat import HeartbeatFile, Phase
 _quietly = contextlib.suppress(Exception)
 
 
-def trace_worker(heartbeats: HeartbeatFile, worker: int, dataset: Any) -> None:
-    tracer = Tracer(heartbeats, worker, dataset, is_guest=True)
+def own_iterator(made: Any) -> Any:
+    """Return torch's iterator, if this is one or holds one."""
+    found = made if isinstance(made, _BaseDataLoaderIter) else with_workers(made)
+    return found if isinstance(found, _BaseDataLoaderIter) else None
+
+
+def trace_worker(
+    heartbeats: HeartbeatFile,
+    worker: int,
+    dataset: Any,
+    wrappers: Sequence[Callable[[Tracer], ReadWrapper]] = (),
+) -> None:
+    tracer = Tracer(heartbeats, worker, dataset, wrappers, is_guest=True)
     tracer.install()
 
     def note_unsent(own: Callable[..., None], *arguments: Any) -> None:

@@ -20,6 +20,7 @@ from autotune.inside.guest import applying, asked, recovery, skipping
 from autotune.inside.guest.copies import CopyKeeper
 from autotune.inside.guest.iterators import (
     WatchedIterator,
+    own_iterator,
     resting_tracer,
     timed_next,
     trace_worker,
@@ -38,7 +39,7 @@ from autotune.inside.hooks.other_work import (
 from autotune.inside.hooks.patches import is_being_spawned, new_iterator
 from autotune.inside.hooks.settings import Iterate, TorchLoader, length_of
 from autotune.inside.hooks.time_ledger import Wait
-from autotune.inside.hooks.workers import WorkerSet, with_workers, worker_sets
+from autotune.inside.hooks.workers import Trace, WorkerSet, worker_sets
 from autotune.inside.patching import around
 from autotune.wire import real_run
 from autotune.wire.appending import append
@@ -51,20 +52,13 @@ _UNFED_STEPS = 3
 _inherited: list[Ledger] = []  # they may hold CUDA events, which a forked process must not free
 
 
-def install() -> None:
+def install(kind: "type[Guest] | None" = None) -> None:
     """The start-up hook calls this once the script has imported torch."""
     plan = real_run.RunPlan.from_text(os.environ[real_run.RUN_VARIABLE])
     if is_other_program():
         _restore_variables(plan)
         return
-    guest = Guest(plan)
-    follower.install(guest, plan.sought if plan.wishes.settings or plan.sought.others else None)
-    around(_BaseDataLoaderIter, "__next__", guest.next)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=guest.forget_parent)
-    asked.install()
-    if plan.recovers:
-        recovery.install()
+    (kind or Guest)(plan).patch()
     if plan.folder and is_being_spawned():
         sys.excepthook = partial(_note_start_error, sys.excepthook, Path(plan.folder))
 
@@ -88,11 +82,22 @@ def _note_start_error(own: Callable[..., Any], folder: Path, *error: Any) -> Non
 
 class Guest(Policy):
     is_guest = True
+    replaceable = recovery.ReplaceableWorkers
 
     def __init__(self, plan: real_run.RunPlan) -> None:
         self._plan, self._copies = plan, CopyKeeper(plan, self._note_undone)
         self._shuffles = False  # so a later loader that does not is no new training loader
         self.forget_parent()
+
+    def patch(self) -> None:
+        plan = self._plan
+        follower.install(self, plan.sought if plan.wishes.settings or plan.sought.others else None)
+        around(_BaseDataLoaderIter, "__next__", self.next)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.forget_parent)
+        asked.install()
+        if plan.recovers:
+            recovery.install()
 
     def forget_parent(self) -> None:
         _inherited.append(follower.ledger)
@@ -152,7 +157,7 @@ class Guest(Policy):
         made = self._make_iterator(own, loader, state, row)
         with _quietly:
             if skip_watch and row and skipping.accelerate_skips() is None:
-                self._skip_watches[_own_iterator(made)] = skip_watch
+                self._skip_watches[own_iterator(made)] = skip_watch
         return made
 
     def _make_iterator(
@@ -167,7 +172,7 @@ class Guest(Policy):
         made = self._watch(own, loader, state, row, missed) if row else own(loader)
         with _quietly:
             if starts_workers:
-                self._copies.started(loader, state, _own_iterator(made))
+                self._copies.started(loader, state, own_iterator(made))
         return made
 
     def _watch(
@@ -219,7 +224,7 @@ class Guest(Policy):
         if row not in self._is_late or (applied and _has_other_batches(loader, row)):
             self._describe(loader, state, row)
             trainer.note(real_run.LoaderSeen(row.number, row.use))
-        trainer.progress.begin_iteration(row, _batch_count(loader, state), self._is_late[row])
+        trainer.progress.begin_iteration(row, batch_count(loader, state), self._is_late[row])
         return row
 
     def _note_applied(self, applied: real_run.Applied) -> None:
@@ -259,23 +264,26 @@ class Guest(Policy):
             return self._trainer.borrow(row)
         if live is None:
             recovers = self._plan.recovers and recovery.is_possible(loader)
-            return self._trainer.new_set(
-                row, recovery.ReplaceableWorkers if recovers else WorkerSet
-            )
+            return self._trainer.new_set(row, self.replaceable if recovers else WorkerSet)
         if workers := worker_sets.get(live) if self._watched.get(live) else None:
             workers.iterations += 1
         return workers
+
+    def _trace(self, row: LedgerRow) -> Trace:
+        return trace_worker
 
     def _start(
         self, own: Iterate, loader: TorchLoader, workers: WorkerSet, watched: WatchedIterator
     ) -> Iterator[Any]:
         """Have the loader make a new iterator, whose reads show in the heartbeats."""
         if loader.num_workers:
-            made = workers.start(loader, partial(own, loader), trace_worker, is_guest=True)
+            made = workers.start(
+                loader, partial(own, loader), self._trace(watched.row), is_guest=True
+            )
         else:
             made = own(loader)
         with _quietly:
-            iterator = _own_iterator(made)
+            iterator = own_iterator(made)
             if (fetcher := getattr(iterator, "_dataset_fetcher", None)) is not None:
                 watched = watched._replace(tracer=resting_tracer(workers, fetcher))
             self._watched[iterator] = watched
@@ -339,7 +347,7 @@ def _has_other_batches(loader: TorchLoader, row: LedgerRow) -> bool:
     return bool(loader.batch_size) and loader.batch_size != row.use.settings.batch_size
 
 
-def _batch_count(loader: TorchLoader, state: LoaderState) -> int | None:
+def batch_count(loader: TorchLoader, state: LoaderState) -> int | None:
     if isinstance(loader.dataset, IterableDataset):
         return None
     sampler = loader._index_sampler
@@ -349,10 +357,4 @@ def _batch_count(loader: TorchLoader, state: LoaderState) -> int | None:
 def _live_iterator(loader: TorchLoader) -> Any:
     """Return the iterator whose workers persist from the last epoch."""
     persists = loader.persistent_workers and loader.num_workers
-    return _own_iterator(getattr(loader, "_iterator", None)) if persists else None
-
-
-def _own_iterator(made: Any) -> Any:
-    """Return torch's iterator, if this is one or holds one."""
-    found = made if isinstance(made, _BaseDataLoaderIter) else with_workers(made)
-    return found if isinstance(found, _BaseDataLoaderIter) else None
+    return own_iterator(getattr(loader, "_iterator", None)) if persists else None

@@ -43,11 +43,26 @@ def install() -> None:
     around(signal_handling, "_error_if_any_worker_fails", _on_child_exit)
 
 
-def is_possible(loader: TorchLoader) -> bool:
+def reads_by_index(loader: TorchLoader) -> bool:
     """Whether its batches are named by indices, and torch's own iterator fetches them."""
     is_plain = type(loader)._get_iterator is DataLoader._get_iterator
-    is_indexed = not isinstance(loader.dataset, IterableDataset | MapDataPipe)
-    return is_plain and is_indexed and loader.num_workers > 0
+    return is_plain and not isinstance(loader.dataset, IterableDataset | MapDataPipe)
+
+
+def is_possible(loader: TorchLoader) -> bool:
+    return reads_by_index(loader) and loader.num_workers > 0
+
+
+@contextlib.contextmanager
+def not_interrupted(iterator: Any) -> Iterator[None]:
+    """Within a wait for a batch, have a worker's death end that wait only afterwards."""
+    waiting, _local.waiting_in = getattr(_local, "waiting_in", None), None
+    try:
+        yield
+    finally:
+        _local.waiting_in = waiting
+    if waiting is not None and _has_lost_one(iterator):
+        raise _WorkerLost
 
 
 @contextlib.contextmanager
@@ -128,9 +143,7 @@ class ReplaceableWorkers(WorkerSet):
             self._replace_workers(iterator)
 
     def _replace_workers(self, iterator: Any) -> None:
-        tasks = sorted(iterator._task_info.items())
-        owed = {number: task[0] for number, task in tasks if len(task) == 1}
-        asked = asked_of(iterator)
+        owed, asked = self._owed(iterator), asked_of(iterator)
         reason = self._why_not(self.note_deaths(), owed, asked)
         if reason:
             note(self.trainer, GaveUp(reason))
@@ -138,18 +151,29 @@ class ReplaceableWorkers(WorkerSet):
             raise RuntimeError(f"A DataLoader worker was lost, and not replaced: {reason}")
         self._discard_workers(iterator)
         self._start_workers(iterator)
+        self._ask_again(iterator, owed, asked)
+        epoch = self.trainer.instructions.epoch
+        note(self.trainer, Replaced(len(iterator._workers), len(owed), epoch))
+
+    def _owed(self, iterator: Any) -> dict[int, int]:
+        """Return the worker that owes each batch, by the batch's number."""
+        tasks = sorted(iterator._task_info.items())
+        return {number: task[0] for number, task in tasks if len(task) == 1}
+
+    def _ask_again(self, iterator: Any, owed: dict[int, int], asked: dict[int, Any]) -> None:
         for queue in iterator._index_queues if not iterator._send_idx else ():
             queue.put(_ResumeIteration(None))  # torch is waiting for them to begin an epoch
         for number, worker in owed.items():
             iterator._index_queues[worker].put((number, asked[number]))
-        epoch = self.trainer.instructions.epoch
-        note(self.trainer, Replaced(len(iterator._workers), len(owed), epoch))
 
     def _why_not(
         self, dead: list[ProcessState], owed: dict[int, int], asked: dict[int, Any]
     ) -> str | None:
-        self._without_a_batch += 1
         ReplaceableWorkers._replacements += 1
+        if self.instructions.must_replace:
+            self.instructions.must_replace = False
+            return None
+        self._without_a_batch += 1
         for process in (one for one in dead if one.loading):
             its = [number for number, worker in owed.items() if worker == process.worker]
             holding = [n for n in its if isinstance(asked[n], list) and process.index in asked[n]]

@@ -81,7 +81,7 @@ class RunProgress:
 
 class WatchedTrainer:
     def __init__(self, folder: Path) -> None:
-        self.pid = os.getpid()
+        self.pid, self.folder = os.getpid(), folder
         rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         if is_distributed():
             rank, ranks = distributed.get_rank(), distributed.get_world_size()

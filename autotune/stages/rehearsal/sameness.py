@@ -7,13 +7,12 @@ from dataclasses import replace
 from autotune.core.answers import TrialFailed
 from autotune.core.finding import errors_in
 from autotune.core.sameness import Doubt, Keep
-from autotune.findings.state_changes import differ
 from autotune.stages.context import Context
 from autotune.stages.rehearsal.data import GROWING_EPOCH, DataCheck, StreamCheck
 from autotune.stages.rehearsal.epochs import Result, Results, Skipped, causes_in
 from autotune.stages.rehearsal.shares import FIRST_READS, ShareCheck
 from autotune.stages.rehearsal.worker_state import NewWorkers, WorkerStateCheck, resumed
-from autotune.wire.delivery import WorkerRole
+from autotune.wire.delivery import WorkerRole, differ
 from autotune.wire.replies import Fingerprint, Workload
 from autotune.wire.settings import Settings
 

@@ -7,9 +7,9 @@ from autotune.core.finding import Cause, errors_in
 from autotune.core.sameness import Doubt, Keep
 from autotune.findings import ranks, state_changes
 from autotune.findings.deliveries import Deliveries
-from autotune.findings.state_changes import could_matter, differ, with_line
+from autotune.findings.state_changes import could_matter, with_line
 from autotune.stages.rehearsal.epochs import Provisional, Results, Unless
-from autotune.wire.delivery import Delivery, How, StateChange
+from autotune.wire.delivery import Delivery, How, StateChange, differ
 from autotune.wire.script_epochs import ScriptReport
 
 _Missed = tuple[Delivery, list[StateChange], bool]  # with whether it was in mid-epoch

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from autotune.core.sameness import Doubt, Keep
 from autotune.findings import reads, state_changes
-from autotune.findings.state_changes import differ, with_line
+from autotune.findings.state_changes import with_line
 from autotune.stages.context import Context
 from autotune.stages.rehearsal.epochs import Provisional, Results, Skipped, Unless
 from autotune.wire.delivery import (
@@ -15,6 +15,7 @@ from autotune.wire.delivery import (
     StateChange,
     WorkerRead,
     WorkerRole,
+    differ,
 )
 from autotune.wire.settings import Settings
 

@@ -1,0 +1,282 @@
+"""Adapting all the loaders of a run. Memory comes first, and a change is told once it is made."""
+
+from collections import deque
+from collections.abc import Sequence
+from functools import reduce
+from pathlib import Path
+
+from autotune.core.errors import UsageError
+from autotune.core.finding import Cause
+from autotune.core.record import WorkerChange
+from autotune.core.resources import HOST_MEMORY, Resource
+from autotune.core.run_plan import WatchPlan
+from autotune.core.units import counted, format_duration
+from autotune.monitor.limits import free_bytes
+from autotune.report.outputs import replace_config
+from autotune.watch.adapting.controller import Decision, Reason
+from autotune.watch.adapting.loaders import AdaptedLoader
+from autotune.watch.adapting.room import Cost, Headroom
+from autotune.watch.adapting.settled import settled_record
+from autotune.watch.log import RunLog
+from autotune.watch.measurements import Measurements
+from autotune.watch.trainers import TrainerReader
+from autotune.wire.adapting import (
+    DRAWS_IN_STEP,
+    MAX_ADAPTED_WORKERS,
+    Kept,
+    LoaderMeter,
+    Metered,
+    MeterFile,
+    UnknownTorch,
+)
+
+_MAX_CHANGES = 500
+_NOTICE_S, _DRAINED_BATCHES = 2.5, 4  # for each worker, until an old one has left
+_SHRINKS_TO = 0.75
+_WORTH_SHRINKING = 0.02  # of the limit, that each of the script's own workers must hold
+_WORTH_TELLING = 1.1
+_REMEDIES = {
+    True: "Find what the workers keep: `dltune check` tells a leak from a cache.",
+    False: "None is needed. To start with this number next time: dltune run dltune.adapted.yaml",
+}
+
+
+def _in_words(decision: Decision) -> str:
+    waits = f"for {decision.seen.wait_share:.0%} of the time"
+    return {
+        Reason.WAITING: f"the loop was waiting for it {waits}",
+        Reason.NO_GAIN: "more were no faster",
+        Reason.UNNEEDED: "fewer should do",
+        Reason.NEEDED: f"with fewer, the loop was waiting {waits}",
+    }[decision.reason]
+
+
+class Adapter:
+    """``path`` is for the settings that it settles on. After an error it changes nothing more."""
+
+    def __init__(
+        self, plan: WatchPlan, measurements: Measurements, log: RunLog, path: Path | None
+    ) -> None:
+        self._plan, self._measurements, self._log, self._path = plan, measurements, log, path
+        self._loaders: dict[tuple[int, str], AdaptedLoader] = {}  # by number and place
+        self._files: dict[TrainerReader, MeterFile] = {}
+        self._renewal: tuple[AdaptedLoader, LoaderMeter, int, str] | None = None
+        self._time_s = self._weighed_at_s = 0.0
+        self._headroom = Headroom(measurements.latest, measurements.limits)
+        self._written: list[int] = []
+        self._has_failed = False
+        self.changes: deque[WorkerChange] = deque(maxlen=_MAX_CHANGES)
+
+    def add_note(self, trainer: TrainerReader, note: Metered | Kept | UnknownTorch) -> None:
+        if isinstance(note, UnknownTorch):
+            text = (
+                f"--adapt does not know the DataLoader of torch {note.version}, so it only watches."
+            )
+            self._log.note(text, UnknownTorch)
+            return
+        key = note.loader, trainer.loaders[note.loader].location
+        if isinstance(note, Kept):
+            self._keep(self._loaders[key], note)
+            return
+        if trainer not in self._files:
+            self._files[trainer] = MeterFile(trainer.file.folder, trainer.file.rank, trainer.pid)
+        if key not in self._loaders or not self._loaders[key].meters:
+            self._loaders[key] = AdaptedLoader(note, trainer, self._plan.setup.host.cpus)
+        self._loaders[key].meters[trainer] = self._files[trainer].of(note.loader)
+
+    def _keep(self, loader: AdaptedLoader, note: Kept) -> None:
+        if not note.until_next_epoch:
+            loader.is_kept = True
+            workers = min((one.workers for one in loader.meters.values()), default=0)
+            loader.controller.set(workers)
+            loader.ask_for(workers)
+            loader.why = note.reason
+        self._say_why_not(loader, note.reason, note.until_next_epoch)
+
+    def _say_why_not(self, loader: AdaptedLoader, reason: str, is_for_now: bool = False) -> None:
+        """Say once what stands in the way, and what `profile` could gain."""
+        count = counted(loader.controller.settled_workers, "worker")
+        until = " until its next epoch" if is_for_now else ""
+        text = f"--adapt leaves {loader.name} at {count}{until}, since {reason}."
+        gain = 1 / max(0.01, 1 - loader.latest.wait_share) if loader.latest else 1.0
+        if gain >= _WORTH_TELLING and not is_for_now:
+            text += (
+                f" `dltune profile` could make that part of the run up to {gain:.1f} times as fast "
+                "(predicted)."
+            )
+        self._log.note(text, (Kept, loader.use.location, is_for_now))
+
+    def look(self, time_s: float, trainers: Sequence[TrainerReader]) -> None:
+        if self._has_failed:
+            return
+        try:
+            self._look(time_s, trainers)
+        except Exception as error:
+            self._has_failed = True
+            self._log.note(f"--adapt has failed ({error!r}), and the workers stay as they are.")
+
+    def _look(self, time_s: float, trainers: Sequence[TrainerReader]) -> None:
+        self._time_s = time_s
+        self._files = {one: file for one, file in self._files.items() if one in trainers}
+        for loader in self._loaders.values():
+            loader.meters = {one: meter for one, meter in loader.meters.items() if one in trainers}
+        loaders = [one for one in self._loaders.values() if one.meters]
+        has_changed = self._confirm_renewal()
+        for loader in loaders:
+            has_changed |= self._confirm(loader)
+        if has_changed:
+            self._measurements.memory.read_exactly_next()
+        elif loaders and self._measurements.latest is not self._headroom.usage:
+            self._weigh(loaders, trainers)
+            self._relieve(loaders)
+        for loader in loaders:
+            self._speed_up(loader, loaders, len(trainers))
+        self._write_settings()
+
+    def _confirm(self, loader: AdaptedLoader) -> bool:
+        """Tell a change once every rank has made it."""
+        controller, most = loader.controller, loader.most("most_workers") or MAX_ADAPTED_WORKERS
+        if controller.workers > most:
+            controller.limit(most)
+            loader.ask_for(most)
+        before, after = loader.told_workers, controller.workers
+        if before == after or not loader.has(after):
+            return False
+        loader.told_workers = after
+        self._tell(loader, before, f"went from {before} to {counted(after, 'worker')}", loader.why)
+        return True
+
+    def _confirm_renewal(self) -> bool:
+        if not self._renewal:
+            return False
+        loader, meter, pid, why = self._renewal
+        is_done = meter.renewed_pid == pid
+        if is_done:
+            loader.has_been_renewed = True
+            self._tell(loader, loader.told_workers, "has had a worker renewed", why)
+        elif loader.is_kept or (pid not in loader.rises and self._headroom.to_renew(loader.rises)):
+            meter.pid_to_renew = 0  # its epoch has ended, and so has it
+        self._renewal = self._renewal if meter.pid_to_renew and not is_done else None
+        return bool(is_done)
+
+    def _tell(self, loader: AdaptedLoader, before: int, what: str, why: str) -> None:
+        time_s, after, location = round(self._time_s, 1), loader.told_workers, loader.use.location
+        self.changes.append(
+            WorkerChange(time_s=time_s, location=location, before=before, after=after)
+        )
+        message = f"After {format_duration(time_s)}, {loader.name} {what}: {why}."
+        cause = Cause("adapted", message, _REMEDIES[before == after], severity="info")
+        self._log.add_change(cause.but(epoch=self._measurements.epoch or None).finding())
+        loader.start_over()
+
+    def _weigh(self, loaders: list[AdaptedLoader], trainers: Sequence[TrainerReader]) -> None:
+        measurements, usage = self._measurements, self._measurements.latest
+        own_bytes = measurements.memory.own_bytes([p for t in trainers for p in t.with_workers()])
+        span_s, self._weighed_at_s = self._time_s - self._weighed_at_s, self._time_s
+        coming_bytes = 0.0
+        for loader in loaders:
+            period_s = loader.latest.period_s if loader.latest else 0.0
+            ahead_s = _NOTICE_S + _DRAINED_BATCHES * loader.controller.workers * period_s
+            coming_bytes += loader.weigh(own_bytes) / max(span_s, 0.1) * ahead_s
+        # Other programs may have taken some of what was free at the start.
+        limit_bytes = min(measurements.limits.host_bytes or 0, usage.host_bytes + free_bytes())
+        limits = measurements.limits.model_copy(update={"host_bytes": limit_bytes})
+        self._headroom = Headroom(usage, limits, coming_bytes)
+
+    def _near(self, resource: Resource) -> str:
+        usage, limit = self._headroom.usage, resource.limit(self._headroom.limits) or 0
+        used = resource.shown(resource.used(usage))
+        return f"{resource.name} had reached {used} of {resource.shown(limit)}"
+
+    def _relieve(self, loaders: list[AdaptedLoader]) -> None:
+        """Renew one worker at a time. Where none has grown, do with fewer."""
+        free = [one for one in loaders if not one.is_kept]
+        for loader in free:
+            if self._headroom.to_renew(loader.rises, soon=True):
+                for meter in loader.meters.values():
+                    meter.may_soon_be_told = True
+        rises = {pid: rise for one in free if one.facts.workers for pid, rise in one.rises.items()}
+        if leak := self._headroom.to_renew(rises):
+            if not self._renewal:
+                self._renew(next(one for one in free if leak[0] in one.rises), *leak)
+        elif (resource := self._headroom.pressure()) and (running := [o for o in free if o.rises]):
+            self._shrink(
+                max(running, key=lambda one: one.controller.workers - one.facts.workers), resource
+            )
+
+    def _renew(self, loader: AdaptedLoader, pid: int, resource: Resource) -> None:
+        rise = loader.rises[pid]
+        amount = resource.shown(rise.host_bytes if resource is HOST_MEMORY else rise.files)
+        for meter, process in loader.workers():
+            if process.pid == pid:
+                loader.ask_for(loader.controller.workers)
+                meter.pid_to_renew = pid
+                self._renewal = (
+                    loader,
+                    meter,
+                    pid,
+                    f"it had gained {amount}, and {self._near(resource)}",
+                )
+
+    def _shrink(self, loader: AdaptedLoader, resource: Resource) -> None:
+        workers, own = loader.controller.workers, loader.facts.workers
+        if workers > loader.told_workers:  # they have not all come yet
+            workers, fewer = loader.told_workers + 1, loader.told_workers
+        elif workers < loader.told_workers:
+            return
+        else:
+            fewer = max(own if workers > own else 1, int(_SHRINKS_TO * workers)) if own else 0
+        limit_bytes = self._headroom.limits.host_bytes or 0
+        frees_little = loader.worker_cost.host_bytes < _WORTH_SHRINKING * limit_bytes
+        if fewer < workers and not (fewer < own and resource is HOST_MEMORY and frees_little):
+            loader.controller.set(fewer)
+            loader.ask_for(fewer)
+            loader.why = self._near(resource)
+
+    def _speed_up(self, loader: AdaptedLoader, loaders: list[AdaptedLoader], ranks: int) -> None:
+        controller = loader.controller
+        if controller.workers != loader.told_workers or not loader.has(controller.workers):
+            return
+        if not (window := loader.next_window()) or loader.is_kept:
+            return
+        controller.cpus = self._plan.setup.host.cpus / ranks
+        promised = reduce(Cost.plus, (one.promised for one in loaders))
+        leaked_bytes = sum(one.leaked_bytes for one in loaders)
+        more, resource = self._headroom.more_workers(loader.worker_cost, promised, leaked_bytes)
+        kept_busy = loader.most("most_workers") or MAX_ADAPTED_WORKERS
+        epoch_batches = loader.most("epoch_batches")
+        if decision := controller.add(
+            window, min(controller.workers + more, kept_busy), epoch_batches
+        ):
+            loader.why = _in_words(decision)
+            loader.ask_for(decision.workers)
+        elif (
+            not controller.is_trying
+            and (controller.wanted(epoch_batches) or 0) > controller.workers
+        ):
+            no_room = f"more would come too near the limit of {resource.name}"
+            self._say_why_not(loader, DRAWS_IN_STEP if more else no_room)
+
+    def _write_settings(self) -> None:
+        """Write at each change that is kept, since a long run is often ended by a kill."""
+        loaders = list(self._loaders.values())
+        is_settled = all(one.controller.settled_workers == one.told_workers for one in loaders)
+        counts = [one.told_workers - one.facts.workers for one in loaders]
+        if is_settled and counts != self._written and (any(counts) or self._written):
+            self._write(loaders)
+            self._written = counts
+
+    def _write(self, loaders: list[AdaptedLoader]) -> bool:
+        if not (self._path and (record := settled_record(self._plan, loaders))):
+            return False
+        try:
+            if note := replace_config(self._path, record):
+                self._log.note(note)
+        except (UsageError, OSError) as error:
+            self._log.note(f"{self._path} is not written: {getattr(error, 'message', error)}", Path)
+            return False
+        return True
+
+    def finish(self) -> None:
+        if self._write(list(self._loaders.values())) and self.changes:
+            self._log.note(f"Wrote {self._path}, with the workers that --adapt has settled on.")
