@@ -70,6 +70,7 @@ bench: $(VENV)-bench/.ready install
 	$(VENV)-bench/bin/python benchmarks/compare.py $(BENCH_OPTIONS)
 	$(VENV)-bench/bin/python benchmarks/at_full_size.py $(FULL_SIZE_OPTIONS)
 	$(BIN)/python benchmarks/on_whole_jobs.py
+	$(BIN)/python benchmarks/adapting.py
 	$(VENV)-bench/bin/python benchmarks/overheads.py
 	$(VENV)-bench/bin/python benchmarks/watching.py --peer
 	$(BIN)/python benchmarks/guarded_reads.py

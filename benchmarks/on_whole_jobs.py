@@ -21,15 +21,15 @@ JOB = HERE.parent / "tests" / "lab" / "whole_job.py"
 DLTUNE = [sys.executable, "-m", "autotune"]
 
 
-def output(*command):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+def output(*command, cwd=None):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=cwd)
     if result.returncode:
         sys.exit(f"{command} has failed:\n{result.stderr[-3000:]}")
     return result.stdout
 
 
-def clock(*command):
-    return json.loads(output(*command).splitlines()[-1])
+def clock(*command, cwd=None):
+    return json.loads(output(*command, cwd=cwd).splitlines()[-1])
 
 
 def model_share(record):

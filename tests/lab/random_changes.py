@@ -27,7 +27,7 @@ from autotune.inside.hooks.workers import worker_sets
 from autotune.wire.adapting import MeterFile
 from autotune.wire.real_run import RUN_VARIABLE, RunPlan
 
-EPOCHS, LOADER, LIMIT_S = 3, 1, 300
+EPOCHS, LOADER, LIMIT_S = 2, 1, 300
 
 
 class Rows(Dataset):

@@ -53,7 +53,7 @@ def _judge(workers: int, has_init: bool) -> Generator[WorkerRole, WorkerRead, Sa
     """Yield the roles in which to read. No live worker's ``worker_init_fn`` is run again."""
     role = WorkerRole(workers * has_init, workers * has_init + 1)
     first = yield role
-    other = yield WorkerRole(role.id + 1, role.num_workers + 2)
+    other = yield WorkerRole(role.id + 1, role.num_workers + 2, seed=1)
     if drawn := [one for one in first.changes if one.how is How.DRAWN]:
         if _later(first) == _later(other):
             return Sameness(f"each worker draws the same numbers from `{drawn[0].path}`")

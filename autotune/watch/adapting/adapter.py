@@ -2,20 +2,17 @@
 
 from collections import deque
 from collections.abc import Sequence
-from functools import reduce
 from pathlib import Path
 
 from autotune.core.errors import UsageError
 from autotune.core.finding import Cause
 from autotune.core.record import WorkerChange
-from autotune.core.resources import HOST_MEMORY, Resource
 from autotune.core.run_plan import WatchPlan
 from autotune.core.units import counted, format_duration
-from autotune.monitor.limits import free_bytes
 from autotune.report.outputs import replace_config
 from autotune.watch.adapting.controller import Decision, Reason
 from autotune.watch.adapting.loaders import AdaptedLoader
-from autotune.watch.adapting.room import Cost, Headroom
+from autotune.watch.adapting.relief import Relief
 from autotune.watch.adapting.settled import settled_record
 from autotune.watch.log import RunLog
 from autotune.watch.measurements import Measurements
@@ -24,16 +21,12 @@ from autotune.wire.adapting import (
     DRAWS_IN_STEP,
     MAX_ADAPTED_WORKERS,
     Kept,
-    LoaderMeter,
     Metered,
     MeterFile,
     UnknownTorch,
 )
 
 _MAX_CHANGES = 500
-_NOTICE_S, _DRAINED_BATCHES = 2.5, 4  # for each worker, until an old one has left
-_SHRINKS_TO = 0.75
-_WORTH_SHRINKING = 0.02  # of the limit, that each of the script's own workers must hold
 _WORTH_TELLING = 1.1
 _REMEDIES = {
     True: "Find what the workers keep: `dltune check` tells a leak from a cache.",
@@ -60,9 +53,7 @@ class Adapter:
         self._plan, self._measurements, self._log, self._path = plan, measurements, log, path
         self._loaders: dict[tuple[int, str], AdaptedLoader] = {}  # by number and place
         self._files: dict[TrainerReader, MeterFile] = {}
-        self._renewal: tuple[AdaptedLoader, LoaderMeter, int, str] | None = None
-        self._time_s = self._weighed_at_s = 0.0
-        self._headroom = Headroom(measurements.latest, measurements.limits)
+        self._relief, self._time_s = Relief(measurements), 0.0
         self._written: list[int] = []
         self._has_failed = False
         self.changes: deque[WorkerChange] = deque(maxlen=_MAX_CHANGES)
@@ -121,14 +112,14 @@ class Adapter:
         for loader in self._loaders.values():
             loader.meters = {one: meter for one, meter in loader.meters.items() if one in trainers}
         loaders = [one for one in self._loaders.values() if one.meters]
-        has_changed = self._confirm_renewal()
-        for loader in loaders:
-            has_changed |= self._confirm(loader)
-        if has_changed:
+        has_changed = sum(map(self._confirm, loaders))
+        if renewal := self._relief.finished_renewal():
+            loader, what = renewal.loader, "has had a worker renewed"
+            self._tell(loader, loader.told_workers, what, renewal.why)
+        if has_changed or renewal:
             self._measurements.memory.read_exactly_next()
-        elif loaders and self._measurements.latest is not self._headroom.usage:
-            self._weigh(loaders, trainers)
-            self._relieve(loaders)
+        else:
+            self._relief.look(time_s, loaders, trainers)
         for loader in loaders:
             self._speed_up(loader, loaders, len(trainers))
         self._write_settings()
@@ -146,19 +137,6 @@ class Adapter:
         self._tell(loader, before, f"went from {before} to {counted(after, 'worker')}", loader.why)
         return True
 
-    def _confirm_renewal(self) -> bool:
-        if not self._renewal:
-            return False
-        loader, meter, pid, why = self._renewal
-        is_done = meter.renewed_pid == pid
-        if is_done:
-            loader.has_been_renewed = True
-            self._tell(loader, loader.told_workers, "has had a worker renewed", why)
-        elif loader.is_kept or (pid not in loader.rises and self._headroom.to_renew(loader.rises)):
-            meter.pid_to_renew = 0  # its epoch has ended, and so has it
-        self._renewal = self._renewal if meter.pid_to_renew and not is_done else None
-        return bool(is_done)
-
     def _tell(self, loader: AdaptedLoader, before: int, what: str, why: str) -> None:
         time_s, after, location = round(self._time_s, 1), loader.told_workers, loader.use.location
         self.changes.append(
@@ -169,70 +147,6 @@ class Adapter:
         self._log.add_change(cause.but(epoch=self._measurements.epoch or None).finding())
         loader.start_over()
 
-    def _weigh(self, loaders: list[AdaptedLoader], trainers: Sequence[TrainerReader]) -> None:
-        measurements, usage = self._measurements, self._measurements.latest
-        own_bytes = measurements.memory.own_bytes([p for t in trainers for p in t.with_workers()])
-        span_s, self._weighed_at_s = self._time_s - self._weighed_at_s, self._time_s
-        coming_bytes = 0.0
-        for loader in loaders:
-            period_s = loader.latest.period_s if loader.latest else 0.0
-            ahead_s = _NOTICE_S + _DRAINED_BATCHES * loader.controller.workers * period_s
-            coming_bytes += loader.weigh(own_bytes) / max(span_s, 0.1) * ahead_s
-        # Other programs may have taken some of what was free at the start.
-        limit_bytes = min(measurements.limits.host_bytes or 0, usage.host_bytes + free_bytes())
-        limits = measurements.limits.model_copy(update={"host_bytes": limit_bytes})
-        self._headroom = Headroom(usage, limits, coming_bytes)
-
-    def _near(self, resource: Resource) -> str:
-        usage, limit = self._headroom.usage, resource.limit(self._headroom.limits) or 0
-        used = resource.shown(resource.used(usage))
-        return f"{resource.name} had reached {used} of {resource.shown(limit)}"
-
-    def _relieve(self, loaders: list[AdaptedLoader]) -> None:
-        """Renew one worker at a time. Where none has grown, do with fewer."""
-        free = [one for one in loaders if not one.is_kept]
-        for loader in free:
-            if self._headroom.to_renew(loader.rises, soon=True):
-                for meter in loader.meters.values():
-                    meter.may_soon_be_told = True
-        rises = {pid: rise for one in free if one.facts.workers for pid, rise in one.rises.items()}
-        if leak := self._headroom.to_renew(rises):
-            if not self._renewal:
-                self._renew(next(one for one in free if leak[0] in one.rises), *leak)
-        elif (resource := self._headroom.pressure()) and (running := [o for o in free if o.rises]):
-            self._shrink(
-                max(running, key=lambda one: one.controller.workers - one.facts.workers), resource
-            )
-
-    def _renew(self, loader: AdaptedLoader, pid: int, resource: Resource) -> None:
-        rise = loader.rises[pid]
-        amount = resource.shown(rise.host_bytes if resource is HOST_MEMORY else rise.files)
-        for meter, process in loader.workers():
-            if process.pid == pid:
-                loader.ask_for(loader.controller.workers)
-                meter.pid_to_renew = pid
-                self._renewal = (
-                    loader,
-                    meter,
-                    pid,
-                    f"it had gained {amount}, and {self._near(resource)}",
-                )
-
-    def _shrink(self, loader: AdaptedLoader, resource: Resource) -> None:
-        workers, own = loader.controller.workers, loader.facts.workers
-        if workers > loader.told_workers:  # they have not all come yet
-            workers, fewer = loader.told_workers + 1, loader.told_workers
-        elif workers < loader.told_workers:
-            return
-        else:
-            fewer = max(own if workers > own else 1, int(_SHRINKS_TO * workers)) if own else 0
-        limit_bytes = self._headroom.limits.host_bytes or 0
-        frees_little = loader.worker_cost.host_bytes < _WORTH_SHRINKING * limit_bytes
-        if fewer < workers and not (fewer < own and resource is HOST_MEMORY and frees_little):
-            loader.controller.set(fewer)
-            loader.ask_for(fewer)
-            loader.why = self._near(resource)
-
     def _speed_up(self, loader: AdaptedLoader, loaders: list[AdaptedLoader], ranks: int) -> None:
         controller = loader.controller
         if controller.workers != loader.told_workers or not loader.has(controller.workers):
@@ -240,19 +154,15 @@ class Adapter:
         if not (window := loader.next_window()) or loader.is_kept:
             return
         controller.cpus = self._plan.setup.host.cpus / ranks
-        promised = reduce(Cost.plus, (one.promised for one in loaders))
-        leaked_bytes = sum(one.leaked_bytes for one in loaders)
-        more, resource = self._headroom.more_workers(loader.worker_cost, promised, leaked_bytes)
+        more, resource = self._relief.more_workers(loader, loaders)
         kept_busy = loader.most("most_workers") or MAX_ADAPTED_WORKERS
         epoch_batches = loader.most("epoch_batches")
-        if decision := controller.add(
-            window, min(controller.workers + more, kept_busy), epoch_batches
-        ):
+        most = min(controller.workers + more, kept_busy)
+        if decision := controller.add(window, most, epoch_batches):
             loader.why = _in_words(decision)
             loader.ask_for(decision.workers)
-        elif (
-            not controller.is_trying
-            and (controller.wanted(epoch_batches) or 0) > controller.workers
+        elif not controller.is_trying and most <= controller.workers < controller.wanted(
+            epoch_batches
         ):
             no_room = f"more would come too near the limit of {resource.name}"
             self._say_why_not(loader, DRAWS_IN_STEP if more else no_room)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -14,10 +13,11 @@ _WAITING, _STARVING, _FED = 0.06, 0.5, 0.03  # shares of the time
 _WORTH_A_CHANGE = 0.03
 _SPARE = 1.2  # times the workers that would just keep up
 _MAX_GROWTH, _MIN_RELEASE = 6, 0.75  # of one change
+_MOSTLY = 0.8  # of the windows
 _MIN_BUSY, _COMPUTING = 0.25, 0.8  # of the workers' time, and of their loading
 _MIN_BATCHES_EACH = 4  # in an epoch
 _OTHER_LOAD = 1.5  # a batch that takes so much more or less time is a new situation
-_EVIDENCE, _RELEASE_EVIDENCE, _MAX_EVIDENCE = 3, 20, 600  # windows
+_EVIDENCE, _MAX_GROWTH_EVIDENCE, _RELEASE_EVIDENCE, _MAX_EVIDENCE = 3, 30, 20, 3600  # windows
 _RETRY_AFTER = 600  # windows
 
 
@@ -82,11 +82,11 @@ class Controller:
     def __init__(self, own: int, cpus: float) -> None:
         self.workers = self.own = own
         self.cpus = cpus
-        self._windows: deque[Window] = deque(maxlen=_MAX_EVIDENCE)
+        self._windows: list[Window] = []
         self._trial: _Trial | None = None
         self._evidence, self._release_evidence = _EVIDENCE, _RELEASE_EVIDENCE
-        self._failed: list[int] = []  # numbers that gained nothing, while a batch took:
-        self._failed_load_s, self._retry_after = 0.0, _RETRY_AFTER
+        self._failed, self._failed_at = 0, Window(0, 0, 0)  # a number that was too many, and when
+        self._may_try_halfway, self._retry_after = False, _RETRY_AFTER
         self._since_change = 0  # windows
         self._enough: int | None = None  # going by what the last change has gained
         self._has_released = False
@@ -113,18 +113,21 @@ class Controller:
     def add(self, window: Window, most: int, epoch_batches: int = 0) -> Decision | None:
         """``most`` is how many workers there is room for."""
         self._windows.append(window)
+        del self._windows[:-_MAX_EVIDENCE]
         self._since_change += 1
         if self._trial:
             return self._judge(self._trial)
-        if (wanted := self.wanted(epoch_batches)) and min(wanted, most) > self.workers:
+        if enough := self._enough:
+            return self._try(enough, Reason.UNNEEDED, self._last(_EVIDENCE))
+        if (wanted := min(self.wanted(epoch_batches), most)) > self.workers:
             self._release_evidence *= 4 if self._has_released else 1
             self._has_released = False
-            return self._try(min(wanted, most), Reason.WAITING, self._waiting())
+            return self._try(wanted, Reason.WAITING, self._waiting())
         return self._release()
 
     def _last(self, count: int) -> list[Window]:
         count = min(count, _MAX_EVIDENCE)
-        return list(self._windows)[-count:] if len(self._windows) >= count else []
+        return self._windows[-count:] if len(self._windows) >= count else []
 
     def _waiting(self) -> list[Window]:
         """Return the latest windows, if the loop has waited in each of them."""
@@ -133,43 +136,45 @@ class Controller:
                 return windows
         return []
 
-    def wanted(self, epoch_batches: int) -> int | None:
-        """Return how many workers are predicted to help, whatever room there is."""
+    def wanted(self, epoch_batches: int) -> int:
+        """Return how many workers are predicted to help, whatever room there is, or 0."""
         if not (windows := self._waiting()):
-            return None
+            return 0
         seen, readers = windows[-1] if len(windows) < _EVIDENCE else typical(windows), self.workers
         best_s = max(seen.work_s, (seen.load_cpu_s + seen.trainer_cpu_s) / self.cpus, 1e-6)
         are_idle = readers and seen.load_s < _MIN_BUSY * readers * seen.period_s
         if are_idle or best_s > (1 - _WAITING) * seen.period_s:
-            return None
+            return 0
         needed_s = readers * seen.period_s if readers else seen.load_s
         count = min(math.ceil(_SPARE * needed_s / best_s), _MAX_GROWTH * max(1, readers))
         if seen.load_cpu_s >= _COMPUTING * seen.load_s:
             count = min(count, math.ceil(self.cpus))
         if epoch_batches:
             count = min(count, epoch_batches // _MIN_BATCHES_EACH)
-        return self._short_of_failures(count, seen.load_s)
+        return self._short_of_failures(count, seen)
 
-    def _short_of_failures(self, count: int, load_s: float) -> int | None:
+    def _short_of_failures(self, count: int, seen: Window) -> int:
         """Storage may slow down with many readers and gain from a few, so try half as far once."""
-        is_alike = 1 / _OTHER_LOAD < load_s / max(self._failed_load_s, 1e-9) < _OTHER_LOAD
+        then = self._failed_at
+        is_alike = then.load_s / _OTHER_LOAD < seen.load_s < then.load_s * _OTHER_LOAD
+        is_alike &= seen.wait_share < then.wait_share + _WAITING * _OTHER_LOAD
         if self._failed and (not is_alike or self._since_change >= self._retry_after):
-            self._failed = []
+            self._failed = 0
         if not self._failed:
             return count
-        halfway = round(math.sqrt(max(1, self.workers) * self._failed[0]))
-        is_worth_it = len(self._failed) == 1 and halfway >= _SPARE * self.workers + 1
-        return min(count, halfway) if is_worth_it else None
+        halfway = round(math.sqrt(max(1, self.workers) * self._failed))
+        is_worth_it = self._may_try_halfway and halfway >= _SPARE * self.workers + 1
+        return min(count, halfway) if is_worth_it else 0
 
     def _release(self) -> Decision | None:
-        if self._enough and (windows := self._last(_EVIDENCE)):
-            enough, self._enough = self._enough, None
-            return self._try(enough, Reason.UNNEEDED, windows)
-        windows = self._last(self._release_evidence)
-        if not windows or typical(windows).wait_share > _FED:
+        if self.workers <= max(1, self.own) or self._since_change % (self._release_evidence // 2):
             return None
-        needed = max(one.load_s / max(one.work_s, 1e-6) for one in windows)
-        count = max(self.own, math.ceil(_SPARE * needed), 1)
+        windows = self._last(self._release_evidence)
+        if not windows or statistics.fmean(one.wait_share for one in windows[-_EVIDENCE:]) > _FED:
+            return None
+        needed = sorted(one.load_s / max(one.work_s, 1e-6) for one in windows)
+        is_own_enough = needed[int(_MOSTLY * len(needed))] <= self.own
+        count = self.own if is_own_enough else max(self.own, math.ceil(_SPARE * needed[-1]))
         if count > _MIN_RELEASE * self.workers and not count == self.own < self.workers:
             return None
         return self._try(count, Reason.UNNEEDED, windows[-_EVIDENCE:])
@@ -193,13 +198,27 @@ class Controller:
             self._release_evidence *= 4
             self.set(trial.workers)
             return Decision(trial.workers, Reason.NEEDED, seen)
-        if gain_s > max(least_s, error_s):
-            speedup = before.period_s / max(before.period_s - gain_s, 1e-9)
-            enough = math.ceil(_SPARE * speedup * max(1, trial.workers))
-            self._enough = enough if enough <= _MIN_RELEASE * self.workers else None
+        speedup = before.period_s / max(before.period_s - gain_s, 1e-9)
+        enough = math.ceil(_SPARE * speedup * max(1, trial.workers))
+        are_too_many = enough <= _MIN_RELEASE * self.workers and seen.wait_share >= _WAITING
+        if gain_s > max(least_s, 2 * error_s) and (speedup >= _SPARE or not are_too_many):
+            if are_too_many:
+                self._enough = enough
+                with_enough = seen._replace(load_s=seen.load_s * enough / self.workers)
+                self._note_failure(with_enough, is_final=True)
             return None
-        self._failed.append(self.workers)
-        self._retry_after *= 2
-        self._failed_load_s, self._evidence = before.load_s, 2 * self._evidence
+        if least_s < gain_s <= 2 * error_s and self._evidence < _MAX_GROWTH_EVIDENCE:
+            self._evidence *= 2  # it was too noisy to tell
+        else:
+            self._note_failure(before, is_final=False)
         self.set(trial.workers)
         return Decision(trial.workers, Reason.NO_GAIN, seen)
+
+    def _note_failure(self, seen: Window, is_final: bool) -> None:
+        """Each makes it slower to try again."""
+        self._may_try_halfway = not (is_final or self._failed)
+        self._failed, self._failed_at = self.workers, seen
+        self._retry_after, self._evidence = (
+            2 * self._retry_after,
+            min(2 * self._evidence, _MAX_GROWTH_EVIDENCE),
+        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,7 +16,8 @@ from autotune.wire.heartbeat import ProcessState
 from autotune.wire.script_epochs import LoaderUse
 from autotune.wire.settings import DEFAULT_PREFETCH
 
-_WINDOW_S, _WINDOW_BATCHES, _WINDOW_ROUNDS = 1.0, 8, 2
+_WINDOW_S, _WINDOW_BATCHES, _WINDOW_ROUNDS = 0.9, 8, 2
+_NOTICE_S, _DRAINED_BATCHES = 2.5, 4  # for each worker
 
 
 class _Sums(NamedTuple):
@@ -65,6 +67,7 @@ class AdaptedLoader:
         self._is_warming_up = True
         self._first: dict[int, Rise] = {}  # by PID
         self.rises: dict[int, Rise] = {}
+        self._gains_per_s = deque([0.0], maxlen=2)
         self._worker_bytes = self._new_worker_bytes = 0
 
     @property
@@ -102,7 +105,7 @@ class AdaptedLoader:
                 self._starts, self._is_warming_up = now, False
             return None
         has_enough = span.batches >= max(_WINDOW_BATCHES, _WINDOW_ROUNDS * meter.workers)
-        if not has_enough or span.wait_ns + span.work_ns < 0.9e9 * _WINDOW_S:
+        if not has_enough or span.wait_ns + span.work_ns < 1e9 * _WINDOW_S:
             return None
         self._starts, self.latest = now, span.window(meter)
         return self.latest
@@ -113,8 +116,8 @@ class AdaptedLoader:
                 if process.loader == self.facts.loader and process.pid and not process.is_closing:
                     yield meter, process
 
-    def weigh(self, own_bytes: dict[int, int]) -> int:
-        """Take in what each worker holds now. Return how much they have gained since last time."""
+    def weigh(self, own_bytes: dict[int, int], span_s: float) -> None:
+        """Take in what each worker holds now, so long after the last time."""
         reading = (one.pid for _, one in self.workers() if one.reads and one.pid in own_bytes)
         now = {pid: Rise(own_bytes[pid], system.descriptor_count(pid) or 0) for pid in reading}
         self._first = {pid: self._first.get(pid, held) for pid, held in now.items()}
@@ -126,7 +129,14 @@ class AdaptedLoader:
             self._worker_bytes = max(one.host_bytes for one in now.values())
             self._new_worker_bytes = min(one.host_bytes for one in self._first.values())
         gains = (self.rises[pid].host_bytes - before[pid].host_bytes for pid in before.keys() & now)
-        return max(0, sum(gains))
+        self._gains_per_s.append(max(0, sum(gains)) / max(span_s, 0.1))
+
+    @property
+    def coming_bytes(self) -> float:
+        """What they will gain until an old one has left. One jump is no trend."""
+        period_s = self.latest.period_s if self.latest else 0.0
+        ahead_s = _NOTICE_S + _DRAINED_BATCHES * self.controller.workers * period_s
+        return min(self._gains_per_s) * ahead_s
 
     @property
     def leaked_bytes(self) -> int:

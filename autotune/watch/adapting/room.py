@@ -14,14 +14,12 @@ LEAST_WORKER_BYTES = 32 * MIB
 _FILES_OF_A_WORKER = 4  # its queue and its process, in the trainer
 _HELD_BATCHES = 2  # that a new worker inherits from the loop
 # Shares of a limit.
-_MAY_SOON_RENEW, _GROWS_TO, _RENEWS_AT, _GROWS_TO_WITH_LEAKS, _SHRINKS_AT = (
-    0.5,
-    0.8,
-    0.85,
-    0.9,
-    0.95,
-)
+_MAY_SOON_RENEW, _RENEWS_AT, _SHRINKS_AT = 0.5, 0.85, 0.95
+_GROWS_TO, _GROWS_TO_WITH_LEAKS = 0.8, 0.9
 _WORTH_RENEWING = 0.01
+# A new worker inherits the trainer's descriptors, and each has the limit to itself. So all that
+# leak come to it at once, and renewing them one by one has to begin early.
+_OF_FILES = 0.6
 _LEAST_LEAKED_FILES = 32
 
 
@@ -71,6 +69,7 @@ class Headroom:
             if limit and one:
                 freed = leaked_bytes if resource is HOST_MEMORY else 0
                 most = min(_GROWS_TO * limit + freed, _GROWS_TO_WITH_LEAKS * limit)
+                most *= _OF_FILES if resource is OPEN_FILES else 1
                 fitting.append((max(0, int((most - used - more) // one)), resource))
         is_unread = self.usage.host_is_unread or not self.usage.host_bytes
         return (0, HOST_MEMORY) if is_unread else min(fitting, key=lambda pair: pair[0])
@@ -87,7 +86,9 @@ class Headroom:
         if not rises:
             return None
         pid = max(rises, key=lambda one: rises[one].files)
-        is_short = limits.open_files and self.usage.worker_files > share * limits.open_files
+        is_short = (
+            limits.open_files and self.usage.worker_files > _OF_FILES * share * limits.open_files
+        )
         if is_short and rises[pid].files >= _LEAST_LEAKED_FILES:
             return pid, OPEN_FILES
         pid, limit_bytes = max(rises, key=lambda one: rises[one].host_bytes), limits.host_bytes or 0
