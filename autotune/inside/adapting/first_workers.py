@@ -17,6 +17,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from autotune.inside import batches
 from autotune.inside.adapting.resizable import roots_of_iterator
+from autotune.inside.adapting.same_samples import SHARES_RANDOM_NUMBERS
 from autotune.inside.adapting.sampler_watch import changed_generators
 from autotune.inside.adapting.steering import Steering
 from autotune.inside.checks.reseeding import generator_states
@@ -33,6 +34,7 @@ from autotune.inside.hooks.workers import Trace, WorkerSet
 from autotune.wire.adapting import DRAWS_IN_STEP, MAX_ADAPTED_WORKERS
 from autotune.wire.settings import DEFAULT_PREFETCH
 
+_BATCHES_OF_AN_EPOCH = 16  # fewer were only a look at the data
 _UNSEEN = "it has not yet been watched for a whole epoch"
 
 
@@ -123,7 +125,7 @@ class FirstWorkersSteering(Steering):
     """It watches a whole epoch first, and then adds workers early in each later one."""
 
     _at_start: State | None = None  # of the epoch that is watched
-    _has_seen_epoch = False
+    _has_seen_epoch, _watched_batches = False, 0
 
     def start_with(self, new_set: Callable[[], WorkerSet], trace: Trace) -> None:
         self.new_set, self.trace = new_set, trace
@@ -131,9 +133,10 @@ class FirstWorkersSteering(Steering):
     def started(self, loader: TorchLoader, iterator: Any) -> None:
         if self._why_not or self._has_seen_epoch:
             return
-        if self._at_start:  # the loop has left that epoch early
+        if self._watched_batches >= _BATCHES_OF_AN_EPOCH:  # which the loop has left early
             self._end_epoch(iterator)
             return
+        self._watched_batches = 0
         self._at_start = state = state_of(**roots_of_iterator(iterator))
         method = (
             multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
@@ -154,8 +157,9 @@ class FirstWorkersSteering(Steering):
         except StopIteration:
             self._end_epoch(iterator)
             raise
-        if drawn := changed_generators(before, generator_states()):
-            self._why_not = f"its reads use the same random numbers as the loop ({min(drawn)})"
+        self._watched_batches += 1
+        if changed_generators(before, generator_states()):
+            self._why_not = SHARES_RANDOM_NUMBERS
         elif batches.is_on_device(batch):
             self._why_not = "its batches are made on the GPU"
         elif iterator._num_yielded == self.meter.epoch_batches:
@@ -168,6 +172,10 @@ class FirstWorkersSteering(Steering):
             if changes := state_of(**roots_of_iterator(iterator)).changes_since(self._at_start):
                 self._why_not = f"`{changes[0].path}` changes in the course of an epoch"
             self._has_seen_epoch = True
+
+    def keep(self, reason: str, until_next_epoch: bool = False) -> None:
+        self.meter.workers = 0
+        super().keep(reason, until_next_epoch)
 
     def drawing(self, iterator: Any) -> Callable[[], Any]:
         assert self._sampler

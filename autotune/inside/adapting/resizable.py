@@ -98,8 +98,8 @@ class ResizableWorkers(ReplaceableWorkers):
         self.pool.may_draw_further = target.may_draw_further
         self._tend(iterator)
 
-    def _tend(self, iterator: Any) -> bool:
-        """Return whether more workers are to be started. Each start holds up the training."""
+    def _tend(self, iterator: Any) -> None:
+        """Forks start together, so that they share one copy of what the next steps overwrite."""
         pool, target = self.pool, self.target
         assert pool
         patience_s = min(target.patience_s, (iterator._timeout or math.inf) / 2)
@@ -109,13 +109,11 @@ class ResizableWorkers(ReplaceableWorkers):
             pool.retire(target.pid_to_renew)
         pool.retire_beyond(wanted)
         pool.look_after(iterator, patience_s)
-        if not (pool.lacks(wanted) and self._may_start(iterator)):
-            return False
-        try:
-            pool.add(iterator, wanted)
-        except Exception as error:
-            pool.failure = f"a new worker could not be started ({type(error).__name__})"
-        return pool.lacks(wanted)
+        while pool.lacks(wanted) and self._may_start(iterator):
+            try:
+                pool.add(iterator, wanted)
+            except Exception as error:
+                pool.failure = f"a new worker could not be started ({type(error).__name__})"
 
     def _may_start(self, iterator: Any) -> bool:
         """A new worker would see what the loop has changed, and the others would not."""
@@ -134,7 +132,7 @@ class ResizableWorkers(ReplaceableWorkers):
         while (left_s := deadline - time.monotonic()) > 0:
             with not_interrupted(iterator):
                 with contextlib.suppress(Exception):
-                    left_s = 0.0 if self._tend(iterator) else left_s
+                    self._tend(iterator)
                 pool.fill(iterator)
             has_arrived, result = own(
                 iterator, min(left_s, _POLL_S if pool.is_changing else left_s)

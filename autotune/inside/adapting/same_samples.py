@@ -5,6 +5,7 @@ goes on meanwhile. That such a process works at all also shows that the trainer 
 """
 
 import contextlib
+import signal
 import time
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
@@ -24,6 +25,7 @@ from autotune.wire.settings import Settings
 
 SAMPLES = 8
 _FAR = 10**7  # reads from now
+SHARES_RANDOM_NUMBERS = "its reads use the same random numbers as the loop"
 _UNREAD = "its samples could not be read in a new process"
 
 
@@ -53,6 +55,8 @@ def _judge(workers: int, has_init: bool) -> Generator[WorkerRole, WorkerRead, Sa
     """Yield the roles in which to read. No live worker's ``worker_init_fn`` is run again."""
     role = WorkerRole(workers * has_init, workers * has_init + 1)
     first = yield role
+    if not workers and first.draws_as_it_opens:
+        return Sameness(SHARES_RANDOM_NUMBERS)
     other = yield WorkerRole(role.id + 1, role.num_workers + 2, seed=1)
     if drawn := [one for one in first.changes if one.how is How.DRAWN]:
         if _later(first) == _later(other):
@@ -81,6 +85,7 @@ def _judge(workers: int, has_init: bool) -> Generator[WorkerRole, WorkerRead, Sa
 
 def _read(reader: RoleReader, role: WorkerRole, answer: Connection) -> None:
     with contextlib.suppress(KeyboardInterrupt):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the script's own handler may save
         torch.set_num_threads(1)
         read, copied = reader[role], 0
         if read and not role.num_workers:  # the script has never had to send its samples

@@ -11,6 +11,7 @@ from autotune.inside.hooks.state import State
 from autotune.inside.hooks.walk import state_of
 
 _LEAST_BATCHES = 4  # between two looks at its state, before it is trusted
+_DRAWS_AFTER_THE_END = 2  # of an inner sampler, which may then count its epoch
 _MIN_INTERVAL_S, _TIME_SHARE = 0.25, 0.005
 
 
@@ -33,11 +34,12 @@ class SamplerWatch:
         self._has_looked = self._has_changed = self._has_ended = False
         self._drawn_first, self._drawn_later, self._drawn_by_loop = (set[str]() for _ in range(3))
         self._batches, self._is_first, self._due_at = 0, True, 0.0
+        self._draws_since_change: int | None = None
         self._state, self._generators = State(), dict[str, object]()
 
     @property
     def is_decided(self) -> bool:
-        return self._is_known or self._has_looked
+        return self._is_known or self._has_looked or self._has_changed
 
     @property
     def may_draw_further(self) -> bool:
@@ -46,7 +48,7 @@ class SamplerWatch:
         return self.is_decided and not (self._has_changed or drawn & self._drawn_by_loop)
 
     def begin_epoch(self) -> None:
-        self._batches, self._is_first = 0, True
+        self._batches, self._is_first, self._draws_since_change = 0, True, None
 
     def add_batch(self) -> None:
         self._batches += 1
@@ -60,7 +62,8 @@ class SamplerWatch:
         try:
             indices = own()
         except StopIteration:
-            self._has_ended = True
+            self._has_changed |= not self._has_looked  # its epochs are too short to tell
+            self._has_ended = self._has_looked = True
             raise
         finally:
             self._generators = generator_states()
@@ -74,7 +77,12 @@ class SamplerWatch:
         began = time.perf_counter()
         if self._is_first:
             self._is_first, self._state = False, state_of(sampler=sampler)
+        elif self._draws_since_change is not None:
+            self._draws_since_change += 1
+            self._has_changed = self._draws_since_change > _DRAWS_AFTER_THE_END
         elif self._batches >= _LEAST_BATCHES and began >= self._due_at:
-            self._has_changed = bool(state_of(sampler=sampler).changes_since(self._state))
-            self._has_looked = True
+            if state_of(sampler=sampler).changes_since(self._state):
+                self._draws_since_change = 0
+            else:
+                self._has_looked = True
             self._due_at = began + max(_MIN_INTERVAL_S, (time.perf_counter() - began) / _TIME_SHARE)

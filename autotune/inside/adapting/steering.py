@@ -31,6 +31,7 @@ class Steering:
     ) -> None:
         self._row, self.meter, self._note, self._why_not = row, meter, note, why_not
         self._workers = meter.workers = loader.num_workers
+        self._most_workers = meter.most_workers = max(loader.num_workers, MAX_ADAPTED_WORKERS)
         self._sampler = None if why_not else SamplerWatch(loader._index_sampler)
         self._told: set[Kept] = set()
         self._check: SamenessCheck | None = None
@@ -136,7 +137,7 @@ class WorkersSteering(Steering):
             self._report(iterator, workers, target)
 
     def _target(self, iterator: Any, workers: ResizableWorkers, sampler: SamplerWatch) -> Target:
-        meter, most = self.meter, MAX_ADAPTED_WORKERS
+        meter, most = self.meter, self._most_workers
         if not sampler.may_draw_further:
             most = self._workers * iterator._prefetch_factor
         if sampler.is_decided:
@@ -161,9 +162,7 @@ class WorkersSteering(Steering):
     def _report(self, iterator: Any, workers: ResizableWorkers, target: Target) -> None:
         meter, pool, size = self.meter, workers.pool, workers.size(iterator)
         is_there = size == target.workers and not (pool and pool.is_changing)
-        if is_there and size == min(
-            meter.wanted_workers, meter.most_workers or MAX_ADAPTED_WORKERS
-        ):
+        if is_there and size == min(meter.wanted_workers, meter.most_workers):
             meter.workers = size
         if is_there and pool and target.pid_to_renew and not pool.has(target.pid_to_renew):
             meter.renewed_pid = target.pid_to_renew

@@ -19,7 +19,6 @@ from autotune.watch.measurements import Measurements
 from autotune.watch.trainers import TrainerReader
 from autotune.wire.adapting import (
     DRAWS_IN_STEP,
-    MAX_ADAPTED_WORKERS,
     Kept,
     Metered,
     MeterFile,
@@ -73,12 +72,15 @@ class Adapter:
             self._files[trainer] = MeterFile(trainer.file.folder, trainer.file.rank, trainer.pid)
         if key not in self._loaders or not self._loaders[key].meters:
             self._loaders[key] = AdaptedLoader(note, trainer, self._plan.setup.host.cpus)
-        self._loaders[key].meters[trainer] = self._files[trainer].of(note.loader)
+        loader = self._loaders[key]
+        loader.meters[trainer] = self._files[trainer].of(note.loader)
+        if loader.most("is_told"):  # the other ranks
+            loader.ask_for(loader.controller.workers)
 
     def _keep(self, loader: AdaptedLoader, note: Kept) -> None:
         if not note.until_next_epoch:
             loader.is_kept = True
-            workers = min((one.workers for one in loader.meters.values()), default=0)
+            workers = loader.least("workers")
             loader.controller.set(workers)
             loader.ask_for(workers)
             loader.why = note.reason
@@ -126,7 +128,7 @@ class Adapter:
 
     def _confirm(self, loader: AdaptedLoader) -> bool:
         """Tell a change once every rank has made it."""
-        controller, most = loader.controller, loader.most("most_workers") or MAX_ADAPTED_WORKERS
+        controller, most = loader.controller, loader.least("most_workers")
         if controller.workers > most:
             controller.limit(most)
             loader.ask_for(most)
@@ -155,7 +157,7 @@ class Adapter:
             return
         controller.cpus = self._plan.setup.host.cpus / ranks
         more, resource = self._relief.more_workers(loader, loaders)
-        kept_busy = loader.most("most_workers") or MAX_ADAPTED_WORKERS
+        kept_busy = loader.least("most_workers")
         epoch_batches = loader.most("epoch_batches")
         most = min(controller.workers + more, kept_busy)
         if decision := controller.add(window, most, epoch_batches):

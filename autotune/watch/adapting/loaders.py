@@ -81,6 +81,9 @@ class AdaptedLoader:
     def most(self, field: str) -> int:
         return max((int(getattr(one, field)) for one in self.meters.values()), default=0)
 
+    def least(self, field: str) -> int:
+        return min((int(getattr(one, field)) for one in self.meters.values()), default=0)
+
     def ask_for(self, workers: int) -> None:
         for meter in self.meters.values():
             meter.wanted_workers, meter.is_told = workers, True

@@ -1,6 +1,7 @@
 """Keeping a run within its limits, by renewing a worker that leaks or by doing with fewer."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
@@ -13,6 +14,9 @@ from autotune.watch.trainers import TrainerReader
 from autotune.wire.adapting import LoaderMeter
 
 _SHRINKS_TO = 0.75
+# Forks keep the old copy of what the trainer overwrites. Those of the first epoch hold only the
+# weights, and later ones the optimizer's state too.
+_OVERWRITTEN_FACTOR = 3
 _WORTH_SHRINKING = 0.02  # of the limit, that each of the script's own workers must hold
 
 
@@ -28,11 +32,13 @@ class Relief:
         self._measurements, self._weighed_at_s = measurements, 0.0
         self._headroom = Headroom(measurements.latest, measurements.limits)
         self._renewal: Renewal | None = None
+        self._shared_by_workers_bytes = 0
 
     def more_workers(
         self, loader: AdaptedLoader, loaders: Sequence[AdaptedLoader]
     ) -> tuple[int, Resource]:
-        promised = reduce(Cost.plus, (one.promised for one in loaders))
+        overwritten = Cost(_OVERWRITTEN_FACTOR * self._shared_by_workers_bytes)
+        promised = reduce(Cost.plus, (one.promised for one in loaders), overwritten)
         leaked_bytes = sum(one.leaked_bytes for one in loaders)
         return self._headroom.more_workers(loader.worker_cost, promised, leaked_bytes)
 
@@ -59,6 +65,7 @@ class Relief:
         own_bytes = measurements.memory.own_bytes([p for t in trainers for p in t.with_workers()])
         for loader in loaders:
             loader.weigh(own_bytes, time_s - self._weighed_at_s)
+        self._shared_by_workers_bytes = max(0, usage.worker_bytes - sum(own_bytes.values()))
         # Other programs may have taken some of what was free at the start.
         limit_bytes = min(measurements.limits.host_bytes or 0, usage.host_bytes + free_bytes())
         limits = measurements.limits.model_copy(update={"host_bytes": limit_bytes})
@@ -73,10 +80,10 @@ class Relief:
                     meter.may_soon_be_told = True
         renewable = [one for one in loaders if one.facts.workers]
         rises = {pid: rise for one in renewable for pid, rise in one.rises.items()}
-        if leak := self._headroom.to_renew(rises):
-            if not self._renewal:
-                self._renew(next(one for one in renewable if leak[0] in one.rises), *leak)
-        elif loaders and (resource := self._headroom.pressure()):
+        if (leak := self._headroom.to_renew(rises)) and not self._renewal:
+            self._renew(next(one for one in renewable if leak[0] in one.rises), *leak)
+        headroom = replace(self._headroom, coming_bytes=0) if leak else self._headroom
+        if loaders and (resource := headroom.pressure()):
             self._shrink(max(loaders, key=_added_first), resource)
 
     def _near(self, resource: Resource) -> str:
