@@ -126,7 +126,7 @@ import sys, torch
 import sysconfig
 sysconfig.get_config_vars()  # imports a module that is named after the platform
 before = set(sys.modules)
-import autotune.inside.guest.policy
+import autotune.inside.guest.policy, autotune.inside.adapting.policy
 files = (name for name in set(sys.modules) - before if hasattr(sys.modules[name], "__file__"))
 added = {name.partition(".")[0] for name in files}
 print(*added - sys.stdlib_module_names - {"torch", "numpy"})

@@ -33,7 +33,8 @@ parser.add_argument("--start-method")
 args = parser.parse_args()
 KIND, BATCH, LOCK = args.kind, 4, threading.Lock()
 READ_S, STEP_S = (0, 0) if args.instant else (0.001 if KIND == "fed" else 0.025, 0.02)
-LONGEST_S = 240
+LONGEST_S, HELD = 240, []
+WITH_A_START = ("generator_of_each", "few_slots", "hangs_late", "heavy")
 
 
 class Rows(Dataset):
@@ -46,6 +47,8 @@ class Rows(Dataset):
 
     def __getitem__(self, index):
         time.sleep(READ_S)
+        while self.scale is None:
+            time.sleep(1)
         value, noise = index * self.scale, 0.0
         if KIND not in ("no_workers", "no_workers_then_changes"):
             noise = torch.rand(()).item() + random.random()
@@ -108,6 +111,10 @@ class Drawing:
 def start_worker(worker):
     if KIND == "generator_of_each":
         get_worker_info().dataset.rng = np.random.default_rng(torch.initial_seed())
+    if KIND == "heavy" and not args.instant:
+        HELD.append(b"x" * (150 << 20))
+    if KIND == "hangs_late" and worker > 2:
+        get_worker_info().dataset.scale = None
     if KIND == "few_slots" and worker > 2:
         raise IndexError("there are three slots")
 
@@ -130,7 +137,7 @@ def make_loader():
         num_workers=args.workers,
         persistent_workers=args.persistent,
         pin_memory=args.pin,
-        worker_init_fn=start_worker if KIND in ("generator_of_each", "few_slots") else None,
+        worker_init_fn=start_worker if KIND in WITH_A_START else None,
         multiprocessing_context=args.start_method,
     )
 
@@ -162,6 +169,8 @@ def main():
             loader.sampler.offset += 7
         if (KIND, steps) in (("changed_by_loop", 2), ("no_workers_then_changes", 150)):
             loader.dataset.scale = 2
+        if Path("press").exists() and not (HELD or args.instant):
+            HELD.append(b"x" * (int(Path("press").read_text()) << 20))
         if KIND == "takes_a_lock" and steps == 2:
             LOCK.acquire()
         if is_over(steps, started):

@@ -93,6 +93,21 @@ def test_it_grows_wherever_the_samples_stay_the_same(tmp_path, arguments, launch
     assert {severity for _, severity in findings(tmp_path)} == {"info"}
 
 
+@pytest.mark.healthy
+@pytest.mark.faults(weight=4)
+@pytest.mark.parametrize("name", ["timm", "lightning", "trainer"])
+def test_a_frameworks_loop_gets_workers_and_the_same_indices(tmp_path, name):
+    pytest.importorskip({"trainer": "transformers"}.get(name, name))
+    script = SCRIPT.with_name("to_adapt_in_a_framework.py")
+    expected = dltune(tmp_path, script, name, "--instant", program=[]).stdout.split()[-1]
+
+    result = dltune(tmp_path, "run", "--adapt", "--", sys.executable, script, name)
+
+    assert (result.status, result.stdout.split()[-1]) == (0, expected), result
+    assert changes(tmp_path)[0][1] > 2, result
+    assert {severity for _, severity in findings(tmp_path)} == {"info"}
+
+
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
@@ -120,9 +135,30 @@ def test_a_sampler_that_follows_the_loop_is_not_drawn_further_ahead(tmp_path, ki
     adapted(tmp_path, kind, "went from 1 to 2 workers", "drawn further ahead")
 
 
-@pytest.mark.slow
-def test_a_new_worker_that_fails_does_not_fail_the_run(tmp_path):
-    adapted(tmp_path, "few_slots", "a new worker has raised IndexError")
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [
+        slow_row("few_slots", "raised IndexError"),
+        faults_row("hangs_late", "delivered nothing", weight=2),
+    ],
+)
+def test_a_new_worker_that_fails_does_not_fail_the_run(tmp_path, kind, reason):
+    adapted(tmp_path, kind, f"a new worker has {reason}")
+
+
+@pytest.mark.faults(weight=3)
+def test_it_grows_only_within_the_limit_and_shrinks_under_pressure(tmp_path):
+    def press(run):
+        peak_mib = record(tmp_path)["measured"]["peak_host_bytes"] >> 20
+        assert peak_mib < 0.85 * 1700
+        (tmp_path / "pressing").write_text(str(1700 - peak_mib))
+        (tmp_path / "pressing").rename(tmp_path / "press")
+        wait_until(lambda: changes(tmp_path)[-1][1] < changes(tmp_path)[-1][0] or has_ended(run))
+
+    awaited = GREW, "too near the limit of host memory"
+    adapted(tmp_path, "heavy", *awaited, options=("--max-memory", "1700MiB"), meanwhile=press)
+
+    assert "host memory had reached" in told(tmp_path)
 
 
 @pytest.mark.parametrize(
