@@ -24,7 +24,7 @@ LIMIT_S = 525
 MACHINE = "nvidia-smi; uname -r; nproc; df /dev/shm; ulimit -n; ls /proc/self/smaps_rollup"
 STEPS = (
     "tune judge gate time_shares late_assert on_device script_on_a_full_card "
-    "shared real_oom special_steps largest_batch relaunched facts"
+    "shared real_oom special_steps largest_batch relaunched adapted facts"
 )
 SPECIAL_STEPS = (
     "reentrant compiled graph_owns_loss compiled_step side_stream replayed "
@@ -190,6 +190,16 @@ class Check:
         peak_mib = (record["measured"].get("peak_device_bytes") or 0) >> 20
         result = f"{record['dataloader']}, with {peak_mib:,} MiB on the device"
         self.row("A script that is only watched", result, record["status"] == "ok" and peak_mib > 0)
+
+    def adapted(self):
+        """Workers are forked from a process that uses CUDA and pins memory."""
+        loader = json.dumps({"batch_size": 64, "num_workers": 1, "pin_memory": True})
+        adapt = ["-m", "autotune", "run", "--adapt", "-o", "adapted.json", "--", sys.executable]
+        status, _ = self.run("adapted", 50, *adapt, *self.loop, "--loader", loader, "--seconds", 25)
+        record = json.loads((self.folder / "adapted.json").read_text())
+        counts = [1, *(one["after"] for one in record["run"]["worker_changes"])]
+        is_met = status == 0 and codes(record) == "none" and (self.is_fake or counts[-1] > 1)
+        self.row("The workers under `run --adapt`", " -> ".join(map(str, counts)), is_met)
 
     def shared(self):
         with self.beside("compute"):

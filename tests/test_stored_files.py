@@ -72,4 +72,5 @@ def test_report_shows_the_stored_settings_and_findings(tmp_path, path, output):
 
     text = (tmp_path / output).read_text(encoding="utf-8").replace("\\", "")
     expected = [*stored["dataloader"], *(finding["code"] for finding in stored["findings"])]
+    expected += ["Nothing to tune"] * load_record(path).has_nothing_to_tune
     assert expected and [word for word in expected if word not in text] == []

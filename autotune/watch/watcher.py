@@ -23,7 +23,7 @@ from autotune.watch.incidents import Incidents
 from autotune.watch.log import RunLog, Teller
 from autotune.watch.measurements import Measurements
 from autotune.watch.trainers import TrainerReader
-from autotune.wire.adapting import Kept, Metered, UnknownTorch
+from autotune.wire.adapting import LeftAlone, Metered, UnknownTorch
 from autotune.wire.delivery import Delivery
 from autotune.wire.real_run import Applied, TrainerFiles, Undone, Unrecognised
 
@@ -175,7 +175,7 @@ class Watcher:
                 self._log.add(settings_notes.unrecognised(note.location), note)
             elif isinstance(note, Delivery):
                 self._deliveries.add(note)
-            elif isinstance(note, Metered | Kept | UnknownTorch) and self._adapter:
+            elif isinstance(note, Metered | LeftAlone | UnknownTorch) and self._adapter:
                 self._adapter.add_note(trainer, note)
             elif isinstance(note, Undone):
                 self._deliveries.add_undone(note)

@@ -68,7 +68,7 @@ class Metered:
 
 
 @dataclass(frozen=True)
-class Kept:
+class LeftAlone:
     """A loader has not been changed as the watcher asked."""
 
     loader: int

@@ -10,8 +10,8 @@ import pytest
 from autotune.core.record import Limits
 from autotune.core.resources import HOST_MEMORY, OPEN_FILES, SHARED_MEMORY, Usage
 from autotune.core.units import GIB, MIB
-from autotune.watch.adapting.controller import Controller, Window
-from autotune.watch.adapting.room import Cost, Headroom, Rise, queue_cost
+from autotune.watch.adapting.controller import BatchTimes, Controller
+from autotune.watch.adapting.room import Cost, Headroom, WorkerGrowth, queue_cost
 
 SEEDS = range(5)
 
@@ -38,7 +38,9 @@ class Load:
         load_s = max(load_s, readers * self.computing_s / self.cpus)
         step_s = noisy(self.step_s)
         wait_s = max(0.0002, load_s / workers - step_s) if workers else load_s
-        return Window(wait_s, step_s, load_s, self.computing_s, 0.0, self.start_s_each * workers)
+        return BatchTimes(
+            wait_s, step_s, load_s, self.computing_s, 0.0, self.start_s_each * workers
+        )
 
     def share(self, workers):
         window = self.window(workers)
@@ -131,7 +133,7 @@ def test_it_keeps_to_the_room_and_to_what_an_epoch_can_use(bound, workers):
 
 
 def test_a_wait_while_the_workers_are_idle_is_not_theirs():
-    controller, unpickling = Controller(4, 8), Window(wait_s=0.02, work_s=0.03, load_s=0.01)
+    controller, unpickling = Controller(4, 8), BatchTimes(wait_s=0.02, work_s=0.03, load_s=0.01)
 
     assert not any(controller.add(unpickling, 128) for _ in range(100))
 
@@ -175,6 +177,6 @@ def test_memory_that_cannot_be_read_leaves_no_room():
 )
 def test_the_largest_leak_is_renewed_in_time(used_gib, coming_gib, gained_mib, renewed, is_pressed):
     headroom = Headroom(replace(USAGE, host_bytes=used_gib * GIB), LIMITS, coming_gib * GIB)
-    rises = {1: Rise(gained_mib * MIB // 2, 0), 2: Rise(gained_mib * MIB, 0)}
+    rises = {1: WorkerGrowth(gained_mib * MIB // 2, 0), 2: WorkerGrowth(gained_mib * MIB, 0)}
 
     assert (headroom.to_renew(rises), bool(headroom.pressure())) == (renewed, is_pressed)

@@ -67,7 +67,7 @@ def roots_of_iterator(iterator: Any) -> dict[str, Any]:
     }
 
 
-class Target(NamedTuple):
+class Aim(NamedTuple):
     workers: int
     pid_to_renew: int
     patience_s: float  # for a new worker's first batch
@@ -89,7 +89,7 @@ class ResizableWorkers(ReplaceableWorkers):
     def size(self, iterator: Any) -> int:
         return self.pool.size if self.pool else int(iterator._num_workers)
 
-    def aim_at(self, iterator: Any, target: Target) -> None:
+    def aim_at(self, iterator: Any, target: Aim) -> None:
         self.target, self._has_compared = target, False
         if not self.pool:
             pool = WorkerPool(iterator, self, self.context)

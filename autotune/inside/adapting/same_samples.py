@@ -97,7 +97,7 @@ def _read(reader: RoleReader, role: WorkerRole, answer: Connection) -> None:
         answer.send((read, copied))
 
 
-class SamenessCheck:
+class SampleComparison:
     """Call ``advance`` until there is a ``result``. ``keys`` are indices of the dataset."""
 
     def __init__(self, keys: Sequence[Any], workers: int, has_init: bool, timeout_s: float) -> None:

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from autotune.inside.adapting.resizable import ResizableWorkers, Target, roots_of_iterator
-from autotune.inside.adapting.same_samples import SAMPLES, Sameness, SamenessCheck
+from autotune.inside.adapting.resizable import Aim, ResizableWorkers, roots_of_iterator
+from autotune.inside.adapting.same_samples import SAMPLES, Sameness, SampleComparison
 from autotune.inside.adapting.sampler_watch import SamplerWatch
 from autotune.inside.hooks.ledger import LedgerRow
 from autotune.inside.hooks.settings import TorchLoader
 from autotune.inside.hooks.workers import worker_sets
-from autotune.wire.adapting import MAX_ADAPTED_WORKERS, Kept, LoaderMeter
+from autotune.wire.adapting import MAX_ADAPTED_WORKERS, LeftAlone, LoaderMeter
 
 _MIN_PATIENCE_S, _PATIENCE_FACTOR = 5.0, 3  # times the longest that a batch has taken
 _MIN_CHECK_S, _MIN_SPAWNED_CHECK_S = 10.0, 120.0
@@ -26,15 +26,15 @@ class Steering:
         loader: TorchLoader,
         row: LedgerRow,
         meter: LoaderMeter,
-        note: Callable[[Kept], None],
+        note: Callable[[LeftAlone], None],
         why_not: str | None = None,
     ) -> None:
         self._row, self.meter, self._note, self._why_not = row, meter, note, why_not
         self._workers = meter.workers = loader.num_workers
         self._most_workers = meter.most_workers = max(loader.num_workers, MAX_ADAPTED_WORKERS)
         self._sampler = None if why_not else SamplerWatch(loader._index_sampler)
-        self._told: set[Kept] = set()
-        self._check: SamenessCheck | None = None
+        self._told: set[LeftAlone] = set()
+        self._check: SampleComparison | None = None
         self._keys: list[Any] = []  # of the epoch's first samples
         self._keyed_batches = 0
 
@@ -87,7 +87,7 @@ class Steering:
     def keep(self, reason: str, until_next_epoch: bool = False) -> None:
         if not until_next_epoch:
             self._why_not = self._why_not or reason
-        if (note := Kept(self._row.number, reason, until_next_epoch)) not in self._told:
+        if (note := LeftAlone(self._row.number, reason, until_next_epoch)) not in self._told:
             self._told.add(note)
             self._note(note)
 
@@ -106,7 +106,7 @@ class Steering:
             least_s = _MIN_CHECK_S if is_forked else _MIN_SPAWNED_CHECK_S
             timeout_s = max(least_s, SAMPLES * (self.patience_s - _MIN_PATIENCE_S))
             has_init = roots["worker_init_fn"] is not None
-            self._check = SamenessCheck(self._keys, self._workers, has_init, timeout_s)
+            self._check = SampleComparison(self._keys, self._workers, has_init, timeout_s)
         if not self._check:
             return None
         self._check.advance(context, roots, iterator._auto_collation)
@@ -136,7 +136,7 @@ class WorkersSteering(Steering):
                 workers.aim_at(iterator, target)
             self._report(iterator, workers, target)
 
-    def _target(self, iterator: Any, workers: ResizableWorkers, sampler: SamplerWatch) -> Target:
+    def _target(self, iterator: Any, workers: ResizableWorkers, sampler: SamplerWatch) -> Aim:
         meter, most = self.meter, self._most_workers
         if not sampler.may_draw_further:
             most = self._workers * iterator._prefetch_factor
@@ -146,11 +146,11 @@ class WorkersSteering(Steering):
         if self._why_not:
             most, pid = workers.size(iterator), 0
         wanted = max(1, min(meter.wanted_workers, most))
-        return Target(wanted, pid, self.patience_s, sampler.may_draw_further)
+        return Aim(wanted, pid, self.patience_s, sampler.may_draw_further)
 
     def _only_at_start(
-        self, iterator: Any, workers: ResizableWorkers, target: Target, reason: str
-    ) -> Target:
+        self, iterator: Any, workers: ResizableWorkers, target: Aim, reason: str
+    ) -> Aim:
         if not iterator._num_yielded and workers.iterations == 1:
             return target._replace(pid_to_renew=0)
         most = workers.target.workers if workers.pool else self._workers
@@ -159,7 +159,7 @@ class WorkersSteering(Steering):
             self.keep(reason, until_next_epoch=not is_for_good)
         return target._replace(workers=min(target.workers, most), pid_to_renew=0)
 
-    def _report(self, iterator: Any, workers: ResizableWorkers, target: Target) -> None:
+    def _report(self, iterator: Any, workers: ResizableWorkers, target: Aim) -> None:
         meter, pool, size = self.meter, workers.pool, workers.size(iterator)
         is_there = size == target.workers and not (pool and pool.is_changing)
         if is_there and size == min(meter.wanted_workers, meter.most_workers):

@@ -19,7 +19,7 @@ from autotune.watch.measurements import Measurements
 from autotune.watch.trainers import TrainerReader
 from autotune.wire.adapting import (
     DRAWS_IN_STEP,
-    Kept,
+    LeftAlone,
     Metered,
     MeterFile,
     UnknownTorch,
@@ -57,7 +57,7 @@ class Adapter:
         self._has_failed = False
         self.changes: deque[WorkerChange] = deque(maxlen=_MAX_CHANGES)
 
-    def add_note(self, trainer: TrainerReader, note: Metered | Kept | UnknownTorch) -> None:
+    def add_note(self, trainer: TrainerReader, note: Metered | LeftAlone | UnknownTorch) -> None:
         if isinstance(note, UnknownTorch):
             text = (
                 f"--adapt does not know the DataLoader of torch {note.version}, so it only watches."
@@ -65,7 +65,7 @@ class Adapter:
             self._log.note(text, UnknownTorch)
             return
         key = note.loader, trainer.loaders[note.loader].location
-        if isinstance(note, Kept):
+        if isinstance(note, LeftAlone):
             self._keep(self._loaders[key], note)
             return
         if trainer not in self._files:
@@ -77,7 +77,7 @@ class Adapter:
         if loader.most("is_told"):  # the other ranks
             loader.ask_for(loader.controller.workers)
 
-    def _keep(self, loader: AdaptedLoader, note: Kept) -> None:
+    def _keep(self, loader: AdaptedLoader, note: LeftAlone) -> None:
         if not note.until_next_epoch:
             loader.is_kept = True
             workers = loader.least("workers")
@@ -97,7 +97,7 @@ class Adapter:
                 f" `dltune profile` could make that part of the run up to {gain:.1f} times as fast "
                 "(predicted)."
             )
-        self._log.note(text, (Kept, loader.use.location, is_for_now))
+        self._log.note(text, (LeftAlone, loader.use.location, is_for_now))
 
     def look(self, time_s: float, trainers: Sequence[TrainerReader]) -> None:
         if self._has_failed:

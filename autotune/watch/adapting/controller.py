@@ -21,7 +21,7 @@ _EVIDENCE, _MAX_GROWTH_EVIDENCE, _RELEASE_EVIDENCE, _MAX_EVIDENCE = 3, 30, 20, 3
 _RETRY_AFTER = 600  # windows
 
 
-class Window(NamedTuple):
+class BatchTimes(NamedTuple):
     """A second or more of one loader, on the rank that waits most. Times are for one batch."""
 
     wait_s: float
@@ -40,8 +40,8 @@ class Window(NamedTuple):
         return self.wait_s / max(self.period_s, 1e-9)
 
 
-def typical(windows: Sequence[Window]) -> Window:
-    return Window(*map(statistics.median, zip(*windows, strict=True)))
+def typical(windows: Sequence[BatchTimes]) -> BatchTimes:
+    return BatchTimes(*map(statistics.median, zip(*windows, strict=True)))
 
 
 class Reason(Enum):
@@ -54,16 +54,16 @@ class Reason(Enum):
 class Decision(NamedTuple):
     workers: int
     reason: Reason
-    seen: Window
+    seen: BatchTimes
 
 
 @dataclass(frozen=True)
 class _Trial:
     workers: int  # before it
-    before: tuple[Window, ...]
+    before: tuple[BatchTimes, ...]
 
 
-def _gain_s(before: Sequence[Window], after: Sequence[Window]) -> tuple[float, float]:
+def _gain_s(before: Sequence[BatchTimes], after: Sequence[BatchTimes]) -> tuple[float, float]:
     """Return the time saved on each batch, and its error. The loop's own noise is left out."""
 
     def difference(value: str) -> tuple[float, float]:
@@ -82,10 +82,13 @@ class Controller:
     def __init__(self, own: int, cpus: float) -> None:
         self.workers = self.own = own
         self.cpus = cpus
-        self._windows: list[Window] = []
+        self._windows: list[BatchTimes] = []
         self._trial: _Trial | None = None
         self._evidence, self._release_evidence = _EVIDENCE, _RELEASE_EVIDENCE
-        self._failed, self._failed_at = 0, Window(0, 0, 0)  # a number that was too many, and when
+        self._failed, self._failed_at = (
+            0,
+            BatchTimes(0, 0, 0),
+        )  # a number that was too many, and when
         self._may_try_halfway, self._retry_after = False, _RETRY_AFTER
         self._since_change = 0  # windows
         self._enough: int | None = None  # going by what the last change has gained
@@ -110,7 +113,7 @@ class Controller:
         self.workers = workers
         self._trial = self._trial if workers != self.settled_workers else None
 
-    def add(self, window: Window, most: int, epoch_batches: int = 0) -> Decision | None:
+    def add(self, window: BatchTimes, most: int, epoch_batches: int = 0) -> Decision | None:
         """``most`` is how many workers there is room for."""
         self._windows.append(window)
         del self._windows[:-_MAX_EVIDENCE]
@@ -125,11 +128,11 @@ class Controller:
             return self._try(wanted, Reason.WAITING, self._waiting())
         return self._release()
 
-    def _last(self, count: int) -> list[Window]:
+    def _last(self, count: int) -> list[BatchTimes]:
         count = min(count, _MAX_EVIDENCE)
         return self._windows[-count:] if len(self._windows) >= count else []
 
-    def _waiting(self) -> list[Window]:
+    def _waiting(self) -> list[BatchTimes]:
         """Return the latest windows, if the loop has waited in each of them."""
         for count, share in ((self._evidence - 1, _STARVING), (self._evidence, _WAITING)):
             if (windows := self._last(count)) and min(one.wait_share for one in windows) >= share:
@@ -153,7 +156,7 @@ class Controller:
             count = min(count, epoch_batches // _MIN_BATCHES_EACH)
         return self._short_of_failures(count, seen)
 
-    def _short_of_failures(self, count: int, seen: Window) -> int:
+    def _short_of_failures(self, count: int, seen: BatchTimes) -> int:
         """Storage may slow down with many readers and gain from a few, so try half as far once."""
         then = self._failed_at
         is_alike = then.load_s / _OTHER_LOAD < seen.load_s < then.load_s * _OTHER_LOAD
@@ -179,7 +182,7 @@ class Controller:
             return None
         return self._try(count, Reason.UNNEEDED, windows[-_EVIDENCE:])
 
-    def _try(self, workers: int, reason: Reason, before: list[Window]) -> Decision:
+    def _try(self, workers: int, reason: Reason, before: list[BatchTimes]) -> Decision:
         trial = _Trial(self.workers, tuple(before))
         self.set(workers)
         self._trial = trial
@@ -214,7 +217,7 @@ class Controller:
         self.set(trial.workers)
         return Decision(trial.workers, Reason.NO_GAIN, seen)
 
-    def _note_failure(self, seen: Window, is_final: bool) -> None:
+    def _note_failure(self, seen: BatchTimes, is_final: bool) -> None:
         """Each makes it slower to try again."""
         self._may_try_halfway = not (is_final or self._failed)
         self._failed, self._failed_at = self.workers, seen

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from autotune.core.finding import loader_name
 from autotune.monitor.system import system
-from autotune.watch.adapting.controller import Controller, Window
-from autotune.watch.adapting.room import LEAST_WORKER_BYTES, Cost, Rise, queue_cost
+from autotune.watch.adapting.controller import BatchTimes, Controller
+from autotune.watch.adapting.room import LEAST_WORKER_BYTES, Cost, WorkerGrowth, queue_cost
 from autotune.watch.trainers import TrainerReader
 from autotune.wire.adapting import LoaderMeter, Metered
 from autotune.wire.heartbeat import ProcessState
@@ -38,18 +38,18 @@ class _Sums(NamedTuple):
     def since(self, earlier: _Sums) -> _Sums:
         return _Sums(*(now - then for now, then in zip(self, earlier, strict=True)))
 
-    def window(self, meter: LoaderMeter) -> Window:
+    def window(self, meter: LoaderMeter) -> BatchTimes:
         per_batch_ns = 1e9 * self.batches
         wait_s, work_s = self.wait_ns / per_batch_ns, self.work_ns / per_batch_ns
         cpu_s = self.trainer_cpu_ns / per_batch_ns
         epoch_batches = meter.epoch_batches or meter.batches / max(1, meter.epochs)
         start_s = meter.epoch_start_ns / 1e9 / max(1, epoch_batches)
         if not (meter.workers and self.loaded):  # the trainer reads, and its CPU time has both
-            return Window(
+            return BatchTimes(
                 wait_s, work_s, wait_s, min(wait_s, cpu_s), max(0, cpu_s - wait_s), start_s
             )
         load_s, load_cpu_s = (ns / 1e9 / self.loaded for ns in (self.load_ns, self.load_cpu_ns))
-        return Window(wait_s, work_s, load_s, load_cpu_s, cpu_s, start_s)
+        return BatchTimes(wait_s, work_s, load_s, load_cpu_s, cpu_s, start_s)
 
 
 class AdaptedLoader:
@@ -62,11 +62,11 @@ class AdaptedLoader:
         self.told_workers = facts.workers  # as the user last heard
         self.why = ""  # of the change that is under way
         self.is_kept = self.has_been_renewed = False
-        self.latest: Window | None = None
+        self.latest: BatchTimes | None = None
         self._starts: list[_Sums] = []
         self._is_warming_up = True
-        self._first: dict[int, Rise] = {}  # by PID
-        self.rises: dict[int, Rise] = {}
+        self._first: dict[int, WorkerGrowth] = {}  # by PID
+        self.rises: dict[int, WorkerGrowth] = {}
         self._gains_per_s = deque([0.0], maxlen=2)
         self._worker_bytes = self._new_worker_bytes = 0
 
@@ -96,7 +96,7 @@ class AdaptedLoader:
         """The first window after a change still holds batches from before it."""
         self._starts, self._is_warming_up = [], True
 
-    def next_window(self) -> Window | None:
+    def next_window(self) -> BatchTimes | None:
         now = [_Sums.of(one) for one in self.meters.values()]
         if len(now) != len(self._starts):
             self._starts = now
@@ -122,12 +122,14 @@ class AdaptedLoader:
     def weigh(self, own_bytes: dict[int, int], span_s: float) -> None:
         """Take in what each worker holds now, so long after the last time."""
         reading = (one.pid for _, one in self.workers() if one.reads and one.pid in own_bytes)
-        now = {pid: Rise(own_bytes[pid], system.descriptor_count(pid) or 0) for pid in reading}
+        now = {
+            pid: WorkerGrowth(own_bytes[pid], system.descriptor_count(pid) or 0) for pid in reading
+        }
         self._first = {pid: self._first.get(pid, held) for pid, held in now.items()}
         before, self.rises = self.rises, {}
         for pid, (host_bytes, files) in now.items():
             first = self._first[pid]
-            self.rises[pid] = Rise(host_bytes - first.host_bytes, files - first.files)
+            self.rises[pid] = WorkerGrowth(host_bytes - first.host_bytes, files - first.files)
         if now:
             self._worker_bytes = max(one.host_bytes for one in now.values())
             self._new_worker_bytes = min(one.host_bytes for one in self._first.values())

@@ -41,7 +41,7 @@ def queue_cost(batch_bytes: int, tensors: int, prefetch: int, is_pinned: bool, r
     return Cost(queued_bytes + pinned_bytes, queued_bytes, _FILES_OF_A_WORKER + prefetch * tensors)
 
 
-class Rise(NamedTuple):
+class WorkerGrowth(NamedTuple):
     """What a worker has gained since its first reads."""
 
     host_bytes: int
@@ -79,7 +79,7 @@ class Headroom:
         return next(over, None)
 
     def to_renew(
-        self, rises: Mapping[int, Rise], soon: bool = False
+        self, rises: Mapping[int, WorkerGrowth], soon: bool = False
     ) -> tuple[int, Resource] | None:
         """Return the PID of the worker whose leak must be freed, now or ``soon``."""
         share, limits = _MAY_SOON_RENEW if soon else _RENEWS_AT, self.limits
