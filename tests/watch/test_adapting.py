@@ -8,9 +8,11 @@ import sys
 import pytest
 import yaml
 from real_runs import TWO_RANKS, alone, fed, findings, record, watched
-from running import LAB, ROOT, Run, dltune, faults_row, slow_row, wait_until
+from running import LAB, ROOT, SAMPLES, Run, dltune, faults_row, slow_row, wait_until
 
+from autotune.core.record import load_record
 from autotune.inside.adapting import known_torch
+from autotune.report.charts import charts
 
 SCRIPT = ROOT / "tests" / "scripts" / "to_adapt.py"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
@@ -253,6 +255,29 @@ def test_an_iterator_with_insides_that_it_does_not_know_is_only_watched(monkeypa
     monkeypatch.setattr(known_torch.WorkersIterator, "_try_put_index", _try_put_index)
 
     assert not known_torch.is_known()
+
+
+@pytest.mark.slow
+def test_on_such_a_torch_the_run_says_so_and_goes_on(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys, types\n"
+        "unknown = types.SimpleNamespace(is_known=lambda: False, new_worker=None)\n"
+        f"sys.modules['{known_torch.__name__}'] = unknown\n"
+    )
+    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
+
+    result = watched(tmp_path, "--adapt", "--epochs 2", env=env)
+
+    assert result.status == 0 and result.stderr.count("so it only watches") == 1, result
+    assert record(tmp_path)["run"]["epoch"] == 2 and not changes(tmp_path)
+
+
+def test_each_change_is_marked_on_the_reports_timelines():
+    pictures = dict(charts(load_record(SAMPLES / "adapted.run.json")))
+    plain = dict(charts(load_record(SAMPLES / "0114c29.run.json")))
+
+    assert "renewed" in pictures["Memory over the run"]
+    assert "renewed" not in plain["Memory over the run"]
 
 
 def test_watch_only_is_refused_with_it(tmp_path):
