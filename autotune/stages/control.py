@@ -129,16 +129,17 @@ def _controlled(context: Context, cause: Cause) -> Cause:
         return cause
     if outcome is _Outcome.UNKNOWN:
         return cause.with_remark(_UNCONFIRMED)
-    raise Overruled(_warning_of(cause, outcome))
+    raise Overruled(_warning_of(cause, outcome, _is_indexed(context, cause)))
 
 
-def _warning_of(cause: Cause, outcome: _Outcome) -> Cause | None:
+def _warning_of(cause: Cause, outcome: _Outcome, is_indexed: bool) -> Cause | None:
     """What does not suit a trial fails at once or by an exception. A race may be lost later."""
     assert cause.reach
     is_early = cause.reach.steps <= _EARLY_STEPS and cause.reach.epoch <= 1
     is_outside_the_data = isinstance(cause.symptom, RankError) and cause.code != "model-error"
     is_ours = is_early or is_outside_the_data
     is_ours |= outcome is _Outcome.ENDED and bool(cause.raised)
+    is_ours &= not (is_indexed and cause.index is not None)  # drop_last may have left it out
     if is_ours and not cause.is_deadlock:
         return None
     return cause.but(severity="warning", is_avoided=False, remarks=(_NOT_REPEATED,))
@@ -191,8 +192,17 @@ def _plan(context: Context, cause: Cause, whole: RunScript) -> RunScript:
 def _judged(context: Context, cause: Cause, plan: RunScript, report: ScriptReport) -> _Outcome:
     """Having come as far proves nothing if the loader was not used, or leaves out samples."""
     assert cause.reach
-    used = {use.location for use in report.loaders.values()}
-    if not report.has_ended or (cause.other_loader and cause.other_loader.location not in used):
+    other = cause.other_loader
+    uses = [
+        use
+        for number, use in report.loaders.items()
+        if (number and use.location == other.location if other else not number)
+    ]
+    if not report.has_ended or (other and not uses):
+        return _Outcome.UNKNOWN
+    is_of_a_sample = cause.index is not None and not cause.restart_epoch
+    can_be_read_whole = _is_indexed(context, cause) or other
+    if is_of_a_sample and can_be_read_whole and not (uses and all(u.is_read_whole for u in uses)):
         return _Outcome.UNKNOWN
     if report.is_at_exit and not any(use.cut_to for use in report.loaders.values()):
         return _Outcome.ENDED

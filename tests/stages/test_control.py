@@ -31,6 +31,16 @@ def passes(plan):
     return Answer([ScriptReport({0: use}, plan.until[1], plan.until[0], has_ended=True)])
 
 
+def reads_all(plan):
+    report = passes(plan).reply
+    return Answer([replace(report, loaders={0: replace(report.loaders[0], is_read_whole=True)})])
+
+
+def uses_both(plan):
+    report = passes(plan).reply
+    return Answer([replace(report, loaders=report.loaders | {1: VALIDATION})])
+
+
 def is_too_slow(plan):
     return Answer([replace(passes(plan).reply, has_ended=False)])
 
@@ -150,3 +160,21 @@ def test_it_goes_as_far_and_reads_whole_epochs_for_a_sample(
 )
 def test_coming_as_far_proves_nothing_if_the_sample_or_the_loader_was_left_out(cause, workload):
     assert "Unconfirmed" in control(cause, passes, **workload).finding().message
+
+
+@pytest.mark.parametrize(
+    "cause",
+    [
+        failure("hang", index=400),
+        failure("sample-error", 0, 1, plan=SHORT_EPOCHS, index=3000, other_loader=VALIDATION),
+    ],
+)
+def test_nor_if_the_loop_has_not_read_that_loader_to_its_end(cause):
+    assert "Unconfirmed" in control(cause, uses_both).finding().message
+
+
+def test_a_sample_that_passes_in_a_whole_epoch_stays_a_warning():
+    with pytest.raises(Overruled) as overruled:
+        control(failure("hang", index=400), reads_all)
+
+    assert overruled.value.warning.severity == "warning"

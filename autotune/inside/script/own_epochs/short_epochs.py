@@ -239,6 +239,9 @@ class ShortEpochs(ScriptPolicy):
         if running.row.is_tuned:
             self._tuned_left = running.planned_batches - running.delivered if item else 0
         self._leave_to_script()
+        is_at_end = item is None or running.delivered == running.row.use.batches
+        if self._plan.until and is_at_end and running.limit is None:  # a control has to show it
+            running.row.update(is_read_whole=True)
         if item is None:
             self._on_end_of_pass(running)
             self.connect().heartbeats.instructions.loader = TUNED
