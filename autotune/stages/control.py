@@ -20,7 +20,7 @@ from autotune.wire.settings import Settings
 _BLAMING = ("hang", "worker-death", "sample-error", "model-error", "script-error")
 _MAX_CONTROLS, _BUDGET_SHARE = 2, 0.25  # of what is left
 _EARLY_STEPS, _EARLY_MARGIN, _MARGIN = 10, 10, 2
-_BATCHES_TO_AN_EPOCH_START = 3
+_FIRST_STEPS = _BATCHES_TO_AN_EPOCH_START = 3
 _UNCONFIRMED = "Unconfirmed: the script could not be run as far again while dltune only watched."
 _OF_THE_SETTINGS = "The script passes that point with its own settings ({})."
 _NOT_REPEATED = (
@@ -135,7 +135,9 @@ def _controlled(context: Context, cause: Cause) -> Cause:
 def _warning_of(cause: Cause, outcome: _Outcome, is_indexed: bool) -> Cause | None:
     """What does not suit a trial fails at once or by an exception. A race may be lost later."""
     assert cause.reach
-    is_early = cause.reach.steps <= _EARLY_STEPS and cause.reach.epoch <= 1
+    # Later than its first steps, a model's error may be that of a rare sample.
+    early_steps = _FIRST_STEPS if cause.code == "model-error" else _EARLY_STEPS
+    is_early = cause.reach.steps <= early_steps and cause.reach.epoch <= 1
     is_outside_the_data = isinstance(cause.symptom, RankError) and cause.code != "model-error"
     is_ours = is_early or is_outside_the_data
     is_ours |= outcome is _Outcome.ENDED and bool(cause.raised)

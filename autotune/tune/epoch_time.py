@@ -103,8 +103,9 @@ def _seen(times: LoaderTimes) -> int:
 
 
 def _tuned_batches(tuned: LoaderTimes, run: RealRun) -> float | None:
-    """A loop that takes a fixed number of steps in an epoch has not been shortened."""
-    if abs(tuned.passes_per_epoch - 1) > _ABOUT_ONE:
+    """A loop with a fixed number of steps has not been shortened, unless that is len(loader)."""
+    goes_by_length = tuned.batches_per_epoch == tuned.shortened_to
+    if abs(tuned.passes_per_epoch - 1) > _ABOUT_ONE and not goes_by_length:
         return run.steps_per_epoch or tuned.batches_per_epoch
     of_stream = run.stream_samples and run.stream_samples / tuned.batch_samples
     lengths = (usual_pass(tuned).real_batches or of_stream, run.steps_per_epoch)

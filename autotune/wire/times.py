@@ -46,6 +46,7 @@ class LoaderTimes:
     passes_per_epoch: float = 1.0  # in the shortened epochs, as are the next
     batches_per_epoch: float = 0.0
     pass_count: int = 1
+    shortened_to: int | None = None  # what len(loader) was made to say
     is_mid_epoch: bool = False  # it ran while the tuned loader had batches to come
     is_stream: bool = False
     is_rebuilt: bool = False  # for each pass, so no worker can persist

@@ -103,6 +103,8 @@ def test_a_loader_with_its_own_iterator_is_tuned(folder, loader):
     assert result.status == 0, result
     assert result.record["dataloader"]["num_workers"] == 4
     assert result.record["coverage"]["samples_read"] == 512
+    measured = result.record["measured"]
+    assert measured["epoch_s"] * measured["samples_per_s"] == pytest.approx(512, rel=0.25)
     assert "SlowToRead(), 16" in source_at(result.record["loader_location"])
 
 

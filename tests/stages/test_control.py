@@ -94,6 +94,7 @@ def test_one_that_strikes_at_once_and_never_alone_is_ours(settings):
     "cause",
     [
         failure("hang", steps=500),
+        failure("model-error", steps=7),
         failure("worker-death", epoch=12, restart_epoch=12),
         failure("hang", symptom=Stall(ProcessState(0, 0, 1), "deadlocked", 2.0, ())),
     ],

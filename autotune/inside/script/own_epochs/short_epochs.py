@@ -157,6 +157,7 @@ class ShortEpochs(ScriptPolicy):
         running.planned_batches = limit or length or math.inf
         cut = None if state.is_tuned and self._facts.never_ends else limit
         running.timed = self._new_pass(loader, state, length, cut)
+        running.timed.loader.update(shortened_to=limit)
         choose = None if self._only_watches else partial(self._choose, running, cut)
         running.limit = cut
         with Wait(follower.ledger.times, running.timed, is_start=True):
