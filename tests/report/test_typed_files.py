@@ -44,7 +44,7 @@ def test_a_file_that_is_cut_at_any_byte_is_refused(path):
 def test_a_cut_file_of_a_release_is_refused_or_has_all_its_settings(path, name):
     text = RELEASED[name]
     whole = opened(path, text)
-    for size in range(text.index("torch:")):
+    for size in range(len(text.rstrip().partition("torch:")[0])):
         if cut := opened(path, text[:size]):
             assert text[size - 1] == "\n"
             assert (cut.dataloader, cut.env) == (whole.dataloader, whole.env)

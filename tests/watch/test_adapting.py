@@ -4,14 +4,17 @@ import json
 import os
 import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
 import yaml
 from real_runs import TWO_RANKS, alone, fed, findings, record, watched
 from running import LAB, ROOT, SAMPLES, Run, dltune, faults_row, slow_row, wait_until
+from torch.utils.data._utils.worker import _ResumeIteration
 
 from autotune.core.record import load_record
 from autotune.inside.adapting import known_torch
+from autotune.inside.adapting.pool import WorkerPool
 from autotune.report.charts import charts
 
 SCRIPT = ROOT / "tests" / "scripts" / "to_adapt.py"
@@ -244,6 +247,13 @@ def test_resizes_renewals_and_kills_at_random_moments_change_no_batch(tmp_path, 
 
     assert result.status == 0, result
     assert result.record["runs"] == int(seeds[1]) - int(seeds[0])
+
+
+def test_a_late_answer_to_the_start_of_an_epoch_is_no_batch():
+    iterator = SimpleNamespace(_workers=[], _index_queues=[])
+    pool = WorkerPool(iterator, SimpleNamespace(heartbeats=None, living={}), None)
+
+    assert pool.accept(iterator, _ResumeIteration(None), None) is None
 
 
 def test_an_iterator_with_insides_that_it_does_not_know_is_only_watched(monkeypatch):

@@ -148,6 +148,8 @@ class WorkerPool:
 
     def accept(self, iterator: Any, ticket: int, data: Any) -> int | None:
         """Return the number of the batch that has arrived, or None if it is not wanted."""
+        if ticket not in self._tasks:  # replaced workers answer late to the start of an epoch
+            return None
         worker = self._tasks[ticket].worker
         if isinstance(data, ExceptionWrapper) and not (worker.has_delivered or worker.has_failed):
             error = getattr(data.exc_type, "__name__", "an error")

@@ -85,10 +85,8 @@ class Controller:
         self._windows: list[BatchTimes] = []
         self._trial: _Trial | None = None
         self._evidence, self._release_evidence = _EVIDENCE, _RELEASE_EVIDENCE
-        self._failed, self._failed_at = (
-            0,
-            BatchTimes(0, 0, 0),
-        )  # a number that was too many, and when
+        self._failed = 0  # a number that was too many
+        self._failed_at = BatchTimes(0, 0, 0)
         self._may_try_halfway, self._retry_after = False, _RETRY_AFTER
         self._since_change = 0  # windows
         self._enough: int | None = None  # going by what the last change has gained
@@ -221,7 +219,5 @@ class Controller:
         """Each makes it slower to try again."""
         self._may_try_halfway = not (is_final or self._failed)
         self._failed, self._failed_at = self.workers, seen
-        self._retry_after, self._evidence = (
-            2 * self._retry_after,
-            min(2 * self._evidence, _MAX_GROWTH_EVIDENCE),
-        )
+        self._retry_after *= 2
+        self._evidence = min(2 * self._evidence, _MAX_GROWTH_EVIDENCE)
