@@ -189,7 +189,9 @@ class Check:
         record = self.dltune("relaunched", 120, "profile", *options, *script)
         peak_mib = (record["measured"].get("peak_device_bytes") or 0) >> 20
         result = f"{record['dataloader']}, with {peak_mib:,} MiB on the device"
-        self.row("A script that is only watched", result, record["status"] == "ok" and peak_mib > 0)
+        # A watched script's device is that of its loss, which the fake GPU leaves on the CPU.
+        is_met = record["status"] == "ok" and (self.is_fake or peak_mib > 0)
+        self.row("A script that is only watched", result, is_met)
 
     def adapted(self):
         """Workers are forked from a process that uses CUDA and pins memory."""
