@@ -5,7 +5,6 @@ otherwise than it would have been.
 """
 
 import contextlib
-import multiprocessing
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
@@ -27,7 +26,7 @@ from autotune.inside.guest.recovery import ReplaceableWorkers
 from autotune.inside.hooks.deliveries import COMPARED_BATCHES
 from autotune.inside.hooks.follower import follower
 from autotune.inside.hooks.patches import new_iterator
-from autotune.inside.hooks.settings import TorchLoader
+from autotune.inside.hooks.settings import TorchLoader, default_start_method
 from autotune.inside.hooks.state import State
 from autotune.inside.hooks.walk import state_of
 from autotune.inside.hooks.workers import Trace, WorkerSet
@@ -138,14 +137,11 @@ class FirstWorkersSteering(Steering):
             return
         self._watched_batches = 0
         self._at_start = state = state_of(**roots_of_iterator(iterator))
-        method = (
-            multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
-        )
         if loader.worker_init_fn is not None:
             self._why_not = "its worker_init_fn has never run"
         elif state.holds_what_forks_share:
             self._why_not = "workers would share its open file, iterator or random generator"
-        elif method != "fork":
+        elif (method := default_start_method()) != "fork":
             self._why_not = f"workers started by {method} would import the script again"
 
     def next(self, own: Callable[[Any], Any], iterator: Any) -> Any:

@@ -82,7 +82,7 @@ class AdaptingGuest(policy.Guest):
             with _quietly:
                 if row not in self._steerings:
                     self._steerings[row] = self._new_steering(loader, state, row)
-                self._steerings[row].begin_epoch(loader, policy.batch_count(loader, state))
+                self._steerings[row].begin_epoch(policy.batch_count(loader, state))
         return row
 
     def _new_steering(self, loader: TorchLoader, state: LoaderState, row: LedgerRow) -> Steering:
@@ -93,10 +93,11 @@ class AdaptingGuest(policy.Guest):
             times.on_span = partial(self._add_span, times.on_span)
         meter = self._meters.of(row.number)
         self._timers[row] = LoaderTimer(meter, self._loop)
-        steering = Steering(loader, row, meter, trainer.note, why_not := _why_not(loader, state))
-        if loader.num_workers and not why_not:
+        if why_not := _why_not(loader, state):
+            steering = Steering(loader, row, meter, trainer.note, why_not)
+        elif loader.num_workers:
             steering = WorkersSteering(loader, row, meter, trainer.note)
-        elif not why_not:
+        else:
             new_set = partial(trainer.new_set, row, AddedWorkers)
             steering = FirstWorkersSteering(loader, row, meter, trainer.note)
             steering.start_with(new_set, self._trace(row))

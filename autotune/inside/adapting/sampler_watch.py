@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from autotune.inside.checks.reseeding import generator_states
+from autotune.inside.guest.copies import next_look_at
 from autotune.inside.hooks.identities import nested_samplers
 from autotune.inside.hooks.state import State
 from autotune.inside.hooks.walk import state_of
 
 _LEAST_BATCHES = 4  # between two looks at its state, before it is trusted
 _DRAWS_AFTER_THE_END = 2  # of an inner sampler, which may then count its epoch
-_MIN_INTERVAL_S, _TIME_SHARE = 0.25, 0.005
 
 
 def _is_torchs_own(sampler: Any) -> bool:
@@ -27,7 +27,7 @@ def changed_generators(before: dict[str, object], after: dict[str, object]) -> s
 
 
 class SamplerWatch:
-    """It does not if its state changes in mid-epoch, or it shares a generator with the loop."""
+    """Looks for state that changes in mid-epoch, and for a generator that the loop uses too."""
 
     def __init__(self, sampler: Any) -> None:
         self._is_known = all(map(_is_torchs_own, nested_samplers(sampler)))
@@ -85,4 +85,4 @@ class SamplerWatch:
                 self._draws_since_change = 0
             else:
                 self._has_looked = True
-            self._due_at = began + max(_MIN_INTERVAL_S, (time.perf_counter() - began) / _TIME_SHARE)
+            self._due_at = next_look_at(began)

@@ -46,7 +46,7 @@ class Steering:
             self.keep_if_told()
         return bool(loader.num_workers == self._workers)
 
-    def begin_epoch(self, loader: TorchLoader, batches: int | None) -> None:
+    def begin_epoch(self, batches: int | None) -> None:
         self.meter.epoch_batches = batches or 0
         self._keys, self._keyed_batches = [], 0
         self.keep_if_told()
@@ -170,5 +170,5 @@ class WorkersSteering(Steering):
             meter.workers = size
             self.keep(self._why_not or (pool and pool.failure) or "")
         elif workers.stale_path:
-            reason = f"the loop has changed `{workers.stale_path}` since they started"
+            reason = f"the loop has changed `{workers.stale_path}` after they started"
             self.keep(reason, until_next_epoch=not iterator._persistent_workers)

@@ -209,6 +209,11 @@ def open_script_device(name: str) -> Device:
     )
 
 
+def open_watched_device(name: str) -> Device:
+    """For a script's own loop. On the CPU, ask CUDA nothing: later forks could not use it."""
+    return open_device(name) if name == "cpu" else open_script_device(name)
+
+
 def open_device(requested: str | None, local_rank: int = 0) -> Device:
     if requested == "cpu":
         return Device(torch.device("cpu"))

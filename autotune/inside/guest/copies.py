@@ -27,6 +27,11 @@ from autotune.wire.real_run import RunPlan, Undone
 _MIN_INTERVAL_S, _TIME_SHARE = 0.25, 0.005  # for the looks that may be left out
 
 
+def next_look_at(began: float) -> float:
+    """Call this after a look at some state, so that such looks take little of the time."""
+    return began + max(_MIN_INTERVAL_S, (time.perf_counter() - began) / _TIME_SHARE)
+
+
 class DatasetCopy:
     """What the dataset was like when a set of workers started."""
 
@@ -39,7 +44,7 @@ class DatasetCopy:
     def _look(self, loader: TorchLoader) -> Walk:
         began = time.perf_counter()
         walk = Walk(roots_of(loader), is_thorough=True)
-        self._due_at = began + max(_MIN_INTERVAL_S, (time.perf_counter() - began) / _TIME_SHARE)
+        self._due_at = next_look_at(began)
         return walk
 
     def is_due(self) -> bool:

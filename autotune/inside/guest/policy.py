@@ -1,7 +1,6 @@
 """The policy of `run`. The script keeps torch's iterators, and no fault of ours reaches it."""
 
 import contextlib
-import multiprocessing
 import os
 import sys
 import threading
@@ -37,7 +36,7 @@ from autotune.inside.hooks.other_work import (
     is_other_program,
 )
 from autotune.inside.hooks.patches import is_being_spawned, new_iterator
-from autotune.inside.hooks.settings import Iterate, TorchLoader, length_of
+from autotune.inside.hooks.settings import Iterate, TorchLoader, default_start_method, length_of
 from autotune.inside.hooks.time_ledger import Wait
 from autotune.inside.hooks.workers import Trace, WorkerSet, worker_sets
 from autotune.inside.patching import around
@@ -252,8 +251,7 @@ class Guest(Policy):
         trains = row.is_tuned or (is_likely and (site.shuffles or not self._is_late))
         row.describe(loader, trains)
         row.update(iterated_at=user_location(frames_of(sys._getframe())))
-        method = row.use.settings.multiprocessing_context or multiprocessing.get_start_method(True)
-        method = method or multiprocessing.get_all_start_methods()[0]
+        method = row.use.settings.multiprocessing_context or default_start_method()
         row.update(settings=row.use.settings.but(multiprocessing_context=method))
         self._is_late[row] = is_likely and state.is_late and (trains or not self._shuffles)
         self._shuffles |= trains and site.shuffles

@@ -1,5 +1,6 @@
 """Reading a DataLoader's settings, and changing them after it is built."""
 
+import multiprocessing
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +18,12 @@ def length_of(sized: Any) -> int | None:
         return len(sized)
     except (TypeError, NotImplementedError):
         return None
+
+
+def default_start_method() -> str:
+    """Return how workers would be started now, without fixing that for the script."""
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return chosen or multiprocessing.get_all_start_methods()[0]
 
 
 def only_groups_indices(batch_sampler: Any) -> bool:

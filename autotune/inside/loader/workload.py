@@ -1,6 +1,5 @@
 """What a rank can say of its loader without reading from it."""
 
-import multiprocessing
 import platform
 from typing import Any
 
@@ -9,18 +8,17 @@ from torch.utils.data import IterableDataset
 
 from autotune.frameworks import webdataset
 from autotune.inside.hooks.other_work import world_size
-from autotune.inside.hooks.settings import TorchLoader
+from autotune.inside.hooks.settings import TorchLoader, default_start_method
 from autotune.inside.hooks.walk import state_of
 from autotune.wire.frames import definition_of
 from autotune.wire.replies import DeviceInfo, ScriptFacts, Workload
 
 
 def of_process(device: DeviceInfo) -> Workload:
-    start_method = multiprocessing.get_start_method(allow_none=True)
     return Workload(
         device=device,
         ranks=world_size(),
-        default_start_method=start_method or multiprocessing.get_all_start_methods()[0],
+        default_start_method=default_start_method(),
         versions={"python": platform.python_version(), "torch": str(torch.__version__)},
     )
 

@@ -10,7 +10,7 @@ from typing import Any
 from autotune.core.commands import Options
 from autotune.core.errors import exhausted_resource
 from autotune.frameworks.argparse import record_parsers
-from autotune.inside.driver.device import Device, open_device, open_script_device
+from autotune.inside.driver.device import Device, open_watched_device
 from autotune.inside.driver.optimizers import optimizers
 from autotune.inside.handles import script_handles
 from autotune.inside.hooks.follower import follower
@@ -94,10 +94,7 @@ class FirstSteps(ScriptPolicy):
         announce_trainer(has_stepped=True)
         if not self._facts:
             self._discovery.stepped(step)
-        if not self._device:
-            # On the CPU, ask CUDA nothing: workers that are forked later could not use it.
-            name = self._discovery.device
-            self._device = open_device(name) if name == "cpu" else open_script_device(name)
+        self._device = self._device or open_watched_device(self._discovery.device)
         if self._reports and self._discovery.is_unfed:
             self._report(self._without_loader())
 

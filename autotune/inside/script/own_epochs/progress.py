@@ -13,7 +13,7 @@ from pathlib import Path
 from types import CodeType
 
 from autotune.core.units import MIB
-from autotune.inside.driver.device import Device, open_device, open_script_device
+from autotune.inside.driver.device import Device, open_watched_device
 from autotune.inside.driver.optimizers import optimizers
 from autotune.inside.hooks.follower import follower
 from autotune.inside.hooks.ledger import LedgerRow
@@ -127,10 +127,7 @@ class ScriptProgress:
         self._link.heartbeats.instructions.steps = self.steps
         self._link.heartbeat.progress += 1
         self._counter.on_step()
-        if not self._device:
-            # On the CPU, ask CUDA nothing: workers that are forked later could not use it.
-            name = device_name()
-            self._device = open_device(name) if name == "cpu" else open_script_device(name)
+        self._device = self._device or open_watched_device(device_name())
         if self.steps <= WARMING_STEPS:
             self._device.release()  # the first steps' peak includes trying out kernels
             self.started = self._next_reading_at = time.perf_counter()
